@@ -46,6 +46,11 @@ class Stage(ABC):
         """Whether `process` mostly holds the interpreter lock. If no stage does, workers can be threads."""
         return True
 
+    @property
+    def wants_gpu(self) -> bool:
+        """Whether `process`, `keys` or the scrubber would use a GPU. On a cluster, their tasks then ask for one."""
+        return False
+
     def scrubber(self) -> Callable[[pa.Array], pa.Array] | None:
         """For a stage that redacts: a function that masks the same values in any strings.
 

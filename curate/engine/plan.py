@@ -76,6 +76,11 @@ class Phase:
     def all_steps(self) -> tuple[Step, ...]:
         return (self.opening, *self.steps) if self.opening else self.steps
 
+    @property
+    def wants_gpu(self) -> bool:
+        """The opening stage has run its model by now. A redactor runs its own on the drops of every phase."""
+        return any(stage.wants_gpu for stage in (*(step.stage for step in self.steps), *self.redactors))
+
     def accounts(self) -> dict[str, Account]:
         names = [READ] * (self.opening is None) + [step.name for step in self.all_steps]
         return {name: Account(name, self.redactors) for name in names}

@@ -64,7 +64,8 @@ class Run:
                 self.done.append(scheduler.commit(task.key, draft, close_books(phase, draft, accounts)))
         else:
             job = partial(run_task, phase, scheduler.work, False)
-            for done in scheduler.each(job, tasks, runs_python=_in_python(phase, tasks), ahead=2 * workers):
+            in_python = _in_python(phase, tasks)
+            for done in scheduler.each(job, tasks, runs_python=in_python, wants_gpu=phase.wants_gpu, ahead=2 * workers):
                 self.done.append(done)
                 for chunk in done.result["chunks"]:
                     yield from read_batches(done.folder / chunk["file"])
@@ -108,8 +109,9 @@ class Run:
             Task(self.scheduler.key("unpack", name, self._redaction), s, s.size) for name, s in shards if s.size > limit
         ]
         in_python = any(task.item.runs_python for task in large)
-        job = partial(unpack, Phase(None, (), redactors=self.redactors), self.scheduler.work)
-        results = self.scheduler.run(READ, job, large, runs_python=in_python)
+        phase = Phase(None, (), redactors=self.redactors)
+        job = partial(unpack, phase, self.scheduler.work)
+        results = self.scheduler.run(READ, job, large, runs_python=in_python, wants_gpu=phase.wants_gpu)
         self.done += results
         inputs: Inputs = []
         for identity, shard in shards:
@@ -132,7 +134,9 @@ class Run:
     def _finish(self, phase: Phase, tasks: Sequence[Task], as_parquet: bool) -> list[Done]:
         title = ", ".join([step.name for step in phase.steps] + ["write"] * as_parquet)
         job = partial(run_task, phase, self.scheduler.work, as_parquet)
-        finished = self.scheduler.run(title, job, tasks, runs_python=_in_python(phase, tasks))
+        finished = self.scheduler.run(
+            title, job, tasks, runs_python=_in_python(phase, tasks), wants_gpu=phase.wants_gpu
+        )
         self.done += finished
         return finished
 

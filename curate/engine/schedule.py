@@ -58,12 +58,14 @@ class Scheduler:
         """For a task that was done in this process."""
         return self._counted(self.work.commit(key, draft, result))
 
-    def run(self, title: str, job: Job, tasks: Sequence[Task], *, runs_python: bool = False) -> list[Done]:
+    def run(
+        self, title: str, job: Job, tasks: Sequence[Task], *, runs_python: bool = False, wants_gpu: bool = False
+    ) -> list[Done]:
         if not tasks:
             return []
         found = [self.find(task.key) for task in tasks]
         missing = [task for task, done in zip(tasks, found, strict=True) if done is None]
-        results = self.each(job, missing, runs_python=runs_python)
+        results = self.each(job, missing, runs_python=runs_python, wants_gpu=wants_gpu)
         finished = []
         with self.progress.bar(title, sum(task.size for task in tasks)) as advance:
             for task, done in zip(tasks, found, strict=True):
@@ -85,9 +87,12 @@ class Scheduler:
             self.folders.discard(done.folder)
             self.work.discard(done.folder)
 
-    def each(self, job: Job, tasks: Sequence[Task], *, runs_python: bool, ahead: int | None = None) -> Iterator[Done]:
+    def each(
+        self, job: Job, tasks: Sequence[Task], *, runs_python: bool, wants_gpu: bool, ahead: int | None = None
+    ) -> Iterator[Done]:
         """Run all of these, in order, with at most `ahead` not yet taken."""
-        results = self.executor.map(partial(_perform, job, self.work), tasks, runs_python=runs_python, ahead=ahead)
+        perform = partial(_perform, job, self.work)
+        results = self.executor.map(perform, tasks, runs_python=runs_python, wants_gpu=wants_gpu, ahead=ahead)
         try:
             yield from map(self._counted, results)
         except Cancelled:

@@ -22,9 +22,16 @@ class Executor(Protocol):
     def __exit__(self, *error: object) -> None: ...
 
     def map(
-        self, function: Callable[[T], R], tasks: Sequence[T], *, runs_python: bool, ahead: int | None = None
+        self,
+        function: Callable[[T], R],
+        tasks: Sequence[T],
+        *,
+        runs_python: bool,
+        wants_gpu: bool = False,
+        ahead: int | None = None,
     ) -> Iterator[R]:
         """Results in the tasks' order, with at most `ahead` tasks started and not yet taken.
 
-        `runs_python` says that the function holds the interpreter lock most of the time.
+        `runs_python` says that the function holds the interpreter lock most of the time. `wants_gpu` says that it
+        should run where it has a GPU, if there is such a place.
         """

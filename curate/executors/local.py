@@ -57,7 +57,13 @@ class LocalExecutor:
         self._threads = self._processes = None
 
     def map(
-        self, function: Callable[[T], R], tasks: Sequence[T], *, runs_python: bool, ahead: int | None = None
+        self,
+        function: Callable[[T], R],
+        tasks: Sequence[T],
+        *,
+        runs_python: bool,
+        wants_gpu: bool = False,
+        ahead: int | None = None,
     ) -> Iterator[R]:
         if self.workers == 1 or len(tasks) <= 1:
             yield from map(function, tasks)

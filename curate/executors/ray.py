@@ -16,12 +16,14 @@ from curate.engine.fingerprint import library_fingerprint
 from curate.errors import CurateError, SettingError
 from curate.executors.sending import call, pickled
 from curate.own_code import own_modules
+from curate.settings import check_number
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 # How often Ray starts a task again whose worker or node died.
 RETRIES = 4
+_GPU_PARTS = 10_000  # Ray counts a resource in these.
 
 
 class _Driver(NamedTuple):
@@ -35,13 +37,15 @@ class RayExecutor:
     """Runs each task on one CPU of the Ray cluster at `address`, such as "10.0.0.1:6379" or "auto".
 
     With no address it does as `ray.init()` does: joins a running cluster, or starts one on this machine. A connection
-    that the program already has is used, and left open.
+    that the program already has is used, and left open. If the cluster has GPUs, each task that runs a model also
+    takes a share of one, so that at most `tasks_per_gpu` run on it at once.
     """
 
-    def __init__(self, address: str | None = None) -> None:
+    def __init__(self, address: str | None = None, *, tasks_per_gpu: int = 2) -> None:
         if not (address is None or (isinstance(address, str) and address)):
             raise SettingError(f"RayExecutor: address must be like '10.0.0.1:6379' or 'auto', not {address!r}.")
-        self.address = address
+        self.address, self.tasks_per_gpu = address, tasks_per_gpu
+        check_number(self, "tasks_per_gpu", low=1, high=_GPU_PARTS, whole=True)
         self.workers = self.workers_per_machine = 1  # Until the cluster is asked.
         self._connected_here = False
 
@@ -60,7 +64,7 @@ class RayExecutor:
         elif self.address not in (None, "auto", joined := ray.get_runtime_context().gcs_address):
             raise SettingError(f"This program has joined Ray at {joined}, not {self.address}. Leave the address out.")
         self._run = os.urandom(16)
-        cpus = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+        cpus = [int(node.get("CPU", 0)) for node in _nodes()]
         self.workers, self.workers_per_machine = max(1, sum(cpus)), max(1, *cpus)
         if not any(cpus):
             logging.getLogger("curate").warning("The Ray cluster has no CPUs yet. Waiting for a node to join.")
@@ -74,11 +78,20 @@ class RayExecutor:
         self._connected_here = False
 
     def map(
-        self, function: Callable[[T], R], tasks: Sequence[T], *, runs_python: bool, ahead: int | None = None
+        self,
+        function: Callable[[T], R],
+        tasks: Sequence[T],
+        *,
+        runs_python: bool,
+        wants_gpu: bool = False,
+        ahead: int | None = None,
     ) -> Iterator[R]:
         import ray
 
-        remote = ray.remote(num_cpus=1, max_retries=RETRIES, scheduling_strategy="SPREAD")(_run)
+        gpus = self._gpu_share() if wants_gpu and tasks else 0
+        # Without max_calls=0, Ray ends a worker after each GPU task, and the next loads the model again.
+        options = {"num_cpus": 1, "num_gpus": gpus, "max_calls": 0, "max_retries": RETRIES}
+        remote = ray.remote(**options, scheduling_strategy="SPREAD")(_run)
         payload = ray.put(pickled(function))
         driver = _Driver(self._run, library_fingerprint(), str(Path.cwd()), [*filter(_is_users, sys.path)])
         started: deque[Any] = deque()
@@ -92,6 +105,18 @@ class RayExecutor:
         finally:
             for waiting in started if ray.is_initialized() else ():
                 ray.cancel(waiting)
+
+    def _gpu_share(self) -> float:
+        """Zero unless a node could run such a task, which would otherwise wait for ever."""
+        share = _GPU_PARTS // self.tasks_per_gpu / _GPU_PARTS
+        return share if any(node.get("GPU", 0) >= share and node.get("CPU", 0) >= 1 for node in _nodes()) else 0
+
+
+def _nodes() -> list[dict[str, float]]:
+    """The resources of each live node."""
+    import ray
+
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
 def _check_reachable(address: str | None) -> None:

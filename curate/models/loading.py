@@ -180,7 +180,8 @@ class Model:
                     values = forward(*tensors).float().cpu().numpy()
             except torch.OutOfMemoryError as error:
                 raise CurateError(
-                    f"{self.name}: {self.device} ran out of memory. Lower batch_tokens, or use fewer workers."
+                    f"{self.name}: {self.device} ran out of memory. Lower batch_tokens, or use fewer workers "
+                    "(on Ray, fewer tasks_per_gpu)."
                 ) from error
             if not np.isfinite(values).all():
                 raise CurateError(f"{self.name} gave numbers that are not finite, in {self._dtype}.")

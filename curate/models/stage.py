@@ -36,6 +36,10 @@ class ModelStage(Stage):
         """Torch lets go of the lock, and threads share one copy of the model."""
         return False
 
+    @property
+    def wants_gpu(self) -> bool:
+        return self.device != "cpu"
+
     def check(self, schema: pa.Schema) -> None:
         check_text(self, schema, self.columns)
 

@@ -105,6 +105,10 @@ class PiiRedactor(Stage):
     def _finder(self) -> Finder:
         return Finder(self._types, as_names(self.regions), self._names)
 
+    @property
+    def wants_gpu(self) -> bool:
+        return self.model is not None and self.device != "cpu"
+
     def facts(self) -> dict[str, Any]:
         return {"phonenumbers": phonenumbers.__version__, **(self._names.model.facts() if self._names else {})}
 
