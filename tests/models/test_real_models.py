@@ -44,10 +44,20 @@ def test_a_classifier_agrees_with_transformers_pipeline(data):
 
 
 @pytest.mark.toxic_bert
-def test_the_default_toxicity_model_flags_mostly_toxic_comments(data):
-    rows = available(ToxicityFilter(annotate=True))(rows_of(data / "toxicity/surge_toxicity_en.csv")[::5])
-    flagged = [row["is_toxic"] == "Toxic" for row in rows if row["toxicity_reason"]]
-    assert len(flagged) > 30 and sum(flagged) > 0.75 * len(flagged)
+def test_the_default_toxicity_model_drops_toxic_comments_with_transformers_scores(data):
+    from transformers import pipeline
+
+    stage = available(ToxicityFilter())
+    rows = rows_of(data / "toxicity/surge_toxicity_en.csv")[::5]
+    dropped = Pipeline(rows, [stage]).collect(with_dropped=True)[1].to_pylist()
+    assert {row["reason"] for row in dropped} == {"toxic"}
+    right = sum(rows[row["_line"] - 1]["is_toxic"] == "Toxic" for row in dropped)
+    assert right >= 0.9 * len(dropped) and right >= 0.55 * sum(row["is_toxic"] == "Toxic" for row in rows)
+
+    texts = [rows[row["_line"] - 1]["text"] for row in dropped[:8]]
+    results = pipeline("text-classification", stage.model, top_k=None, function_to_apply="sigmoid")(texts)
+    expected = [item["score"] for result in results for item in result if item["label"] == "toxic"]
+    assert [json.loads(row["detail"])["score"] for row in dropped[:8]] == pytest.approx(expected, abs=1e-4)
 
 
 def test_paraphrases_of_gsm8k_are_caught_and_other_problems_stay(data):
