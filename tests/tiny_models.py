@@ -72,3 +72,8 @@ def language_model(folder, chat_template=CHAT):
 
 def masked_language_model(folder):
     return _saved(folder, "AutoModelForMaskedLM", "bert", _tokenizer(True))
+
+
+def tagger(folder):
+    labels = dict(enumerate(["O", "B-PER", "B-LOC"]))
+    return _saved(folder, "AutoModelForTokenClassification", "bert", _tokenizer(True), id2label=labels)

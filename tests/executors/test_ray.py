@@ -9,10 +9,15 @@ import threading
 import time
 
 import psutil
+import pyarrow as pa
 import pytest
 
+import curate
+import planted
+import tiny_models
 from curate import CurateError, Filter, Map, Pipeline, RayExecutor, TextDeduplicator, read
 from curate.engine import memory
+from curate.engine.plan import phases_of, steps_of
 from curate.io import shards
 from jobs import all_corpus_stages, contents, pages, wait_for, write_jsonl
 
@@ -22,10 +27,12 @@ os.environ.update(
 )
 
 
-def add_node(cluster, name):
+def add_node(cluster, name, **resources):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NODE", name)
-        cluster.add_node(node_ip_address="127.0.0.1", include_dashboard=False, dashboard_agent_listen_port=0)
+        return cluster.add_node(
+            node_ip_address="127.0.0.1", include_dashboard=False, dashboard_agent_listen_port=0, **resources
+        )
 
 
 @pytest.fixture(scope="module")
@@ -86,8 +93,6 @@ def test_a_node_is_lost_mid_run_and_the_rows_are_the_local_ones(cluster, source,
 
 @pytest.mark.slow
 def test_the_driver_opens_no_file_of_rows_or_keys(cluster, source, tmp_path, monkeypatch):
-    import pyarrow as pa
-
     def watched(path, *rest, mapped=pa.memory_map):
         assert ".work" not in str(path)
         return mapped(path, *rest)
@@ -153,3 +158,114 @@ def test_workers_that_outlive_a_run_see_an_edited_module(cluster, source, tmp_pa
             )
     finally:
         ray.shutdown()
+
+
+def on_both(cluster, pipeline, tmp_path):
+    """Requires the same rows, drops and counts from both executors, and gives the stages' counts by name."""
+    pipeline.run(tmp_path / "local", workers=1)
+    summary = pipeline.run(tmp_path / "ray", executor=RayExecutor(cluster.address))
+    assert contents(tmp_path / "ray") == contents(tmp_path / "local")
+    assert (tmp_path / "ray/manifest.json").read_text() == (tmp_path / "local/manifest.json").read_text()
+    return {stage.name: stage for stage in summary.stages}
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("source")
+def test_cleaning_scoring_and_sampling_give_the_local_rows(cluster, tmp_path):
+    stages = [
+        curate.DomainBlocklistFilter(["casino.example"]),
+        curate.MainContentExtractor(),
+        curate.TextRepairer(),
+        curate.LanguageFilter("en"),
+        curate.WordBlocklistFilter(["free spins"]),
+        curate.BoilerplateRemover(min_rows=20),
+        curate.LengthDifficultyScorer(column="words"),
+        curate.ColumnDifficultyScorer("label", levels=["a", "b"]),
+        curate.ClassBalancer("label"),
+        curate.Sampler(rows=40, keep_highest="words"),
+        curate.Shuffler(),
+    ]
+    counts = on_both(cluster, Pipeline(read(write_jsonl(tmp_path / "web.jsonl", planted.pages(240))), stages), tmp_path)
+    dropping = {"DomainBlocklistFilter", "LanguageFilter", "WordBlocklistFilter", "ClassBalancer", "Sampler"}
+    assert {name for name, stage in counts.items() if stage.dropped} >= dropping
+    rows = Pipeline(read(tmp_path / "ray")).collect().to_pylist()
+    assert len(rows) == 40 and [row["n"] for row in rows] != sorted(row["n"] for row in rows)
+    assert all("café" in row["text"] and "<" not in row["text"] and planted.FOOTER not in row["text"] for row in rows)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("source")
+@pytest.mark.parametrize("settings", [{}, {"action": "replace", "key": "k"}, {"action": "drop"}], ids=str)
+def test_a_redacting_run_leaves_no_value_behind(cluster, tmp_path, monkeypatch, settings):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    file = write_jsonl(tmp_path / "people.jsonl", planted.people(300))
+    with file.open("a") as lines:
+        lines.write(f'{{"text": "Cut short, from {planted.PERSONAL[0]}\n')
+    # The first two stages spill and drop rows that are not yet redacted.
+    stages = [curate.ExactDeduplicator(), curate.WordBlocklistFilter(["spam"]), curate.PiiRedactor(**settings)]
+    counts = on_both(cluster, Pipeline(read(file, on_error="skip"), [*stages, curate.Shuffler()]), tmp_path)
+    assert counts["ExactDeduplicator"].dropped and counts["WordBlocklistFilter"].dropped
+    assert counts["PiiRedactor"].counts["email"] and counts["Shuffler"].rows_out
+    assert planted.found_in(tmp_path) == {file: set(planted.PERSONAL)}
+    assert (tmp_path / "cache").is_dir() and not list(tmp_path.rglob("*.rows"))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("source")
+def test_model_stages_give_the_local_rows(cluster, tmp_path):
+    texts = tiny_models.sentences(400, 10, 60)
+    file = write_jsonl(tmp_path / "texts.jsonl", [{"text": text} for text in texts + texts[::5]])
+    classifier, encoder = tiny_models.classifier(tmp_path / "classifier"), tiny_models.encoder(tmp_path / "encoder")
+    tagger = tiny_models.tagger(tmp_path / "tagger")
+    stages = [
+        curate.ToxicityFilter(classifier),
+        curate.ClassifierFilter(classifier, labels="fine", top_share=0.8),
+        curate.SemanticDeduplicator(0.999, model=encoder),
+        curate.SemanticDecontaminator([{"question": text} for text in texts[:40]], threshold=0.999, model=encoder),
+        curate.PerplexityDifficultyScorer(tiny_models.language_model(tmp_path / "language")),
+        curate.PiiRedactor(model=tagger, annotate=True),
+    ]
+    counts = on_both(cluster, Pipeline(read(file), stages), tmp_path)
+    assert all(stage.dropped for stage in list(counts.values())[:4])
+    assert counts["PiiRedactor"].counts["person"] and counts["PiiRedactor"].rows_out > 50
+
+
+def where(name):
+    def note(row):
+        import ray
+
+        gpus = ray.get_runtime_context().get_assigned_resources().get("GPU", 0) if "NODE" in os.environ else 0
+        return {name: f"{gpus:g}", f"{name}_worker": os.getpid(), f"{name}_node": os.environ.get("NODE", "")}
+
+    return Map(note)
+
+
+@pytest.mark.slow
+def test_only_tasks_that_run_a_model_take_a_share_of_a_gpu(cluster, source, tmp_path):
+    def run(stage, **settings):
+        stages = [stage, where("first"), curate.Shuffler(), where("second")]
+        rows = pa.Table.from_batches(Pipeline(source, stages).stream(executor=RayExecutor(cluster.address, **settings)))
+        return {name: set(rows[name].to_pylist()) for name in rows.column_names}
+
+    model = tiny_models.classifier(tmp_path / "classifier")
+    node = add_node(cluster, "gpu", num_gpus=1)  # Only declared: Ray schedules by the number.
+    try:
+        seen = run(curate.ToxicityFilter(model, annotate=True), tasks_per_gpu=4)
+        assert (seen["first"], seen["second"]) == ({"0.25"}, {"0"})
+        assert seen["first_node"] == {"gpu"} and len(seen["first_worker"]) == 1 < len(source.shards())
+        assert run(curate.ToxicityFilter(model, annotate=True, device="cpu"))["first"] == {"0"}
+    finally:
+        cluster.remove_node(node)
+
+
+def test_which_phases_want_a_gpu():
+    def wanted(*stages):
+        redactors = tuple(stage for stage in stages if stage.scrubber())
+        return [phase.wants_gpu for phase in phases_of(steps_of(stages), None, redactors)]
+
+    assert wanted(curate.Shuffler(), curate.SemanticDeduplicator(), curate.PiiRedactor()) == [False, True, False]
+    assert wanted(curate.Shuffler(), curate.PiiRedactor(model="names", annotate=True)) == [False, True]
+    assert wanted(curate.Shuffler(), curate.PiiRedactor(model="names")) == [True, True]
+    assert wanted(curate.PiiRedactor(model="names", device="cpu")) == [False]
+    with pytest.raises(CurateError, match="tasks_per_gpu"):
+        RayExecutor("127.0.0.1:1", tasks_per_gpu=0)
