@@ -12,6 +12,7 @@ import pytest
 from click.testing import CliRunner
 
 import curate
+import tiny_models
 from curate import sample
 from curate.cli import main
 from curate.cli.clean import clean
@@ -21,6 +22,8 @@ REPOSITORY = Path(__file__).parents[1]
 BARE = "--filter none --dedup none"
 TOKENIZER = f"--tokenizer {shlex.quote(str(sample.TOKENIZER))}"
 INSTRUCT, WEB, BENCHMARK = (shlex.quote(str(path)) for path in (sample.INSTRUCT, sample.WEB, sample.BENCHMARK))
+FORUM, DOMAINS, WORDS = (shlex.quote(str(path)) for path in (sample.FORUM, sample.BLOCKLIST, sample.BLOCKED_WORDS))
+NEED_EXTRAS = {"MainContentExtractor", "ToxicityFilter", "SemanticDeduplicator", "SemanticDecontaminator"}
 
 
 @pytest.fixture(autouse=True)
@@ -52,17 +55,22 @@ def test_help_loads_nothing_heavy():
         assert not loaded & {"pyarrow", "numba", "numpy", "polars", "tokenizers", "torch"}
 
 
-def test_the_demo_uses_every_stage_of_clean_and_prints_commands_that_do_the_same():
+def test_the_demo_uses_every_core_stage_of_clean_and_prints_commands_that_do_the_same():
     printed = cli("demo --out out").stdout
-    stages = [stage for out in ("out", "out/web", "out/preference") for stage in manifest(out)["stages"]]
+    stages = [stage for out in ("out", "out/web", "out/forum", "out/preference") for stage in manifest(out)["stages"]]
     recipe = Path(curate.cli.recipe.__file__).read_text()
     assert {stage["name"] for stage in stages} == {
         name for name in curate.__all__ if re.search(rf'[."]{name}[("]', recipe)
-    } - {"Pipeline", "Stage", "read"}
+    } - {"Pipeline", "Stage", "read", *NEED_EXTRAS}
     never_drop = {"StratifiedSplitter", "Tokenize", "SequencePacker", "LengthBucketer"}
+    never_drop |= {"TextRepairer", "PiiRedactor", "Shuffler"}
     assert {stage["name"] for stage in stages if stage["dropped"]} == {stage["name"] for stage in stages} - never_drop
     assert list(manifest()["counts"]["splits"]) == ["train", "validation", "test"]
     assert all(sum(row["seq_lens"]) == len(row["input_ids"]) <= 512 and any(row["loss_mask"]) for row in rows())
+
+    posts = " ".join(row["text"] for row in rows("out/forum"))
+    assert len(rows("out/forum")) == 7 and not any(row.get("planted") for row in rows("out/forum"))
+    assert "café" in posts and "[EMAIL]" in posts and "[PHONE]" in posts and "Sent from" not in posts
 
     command = [line for line in printed.splitlines() if line.startswith("curate clean")][-1]
     command = command.replace('"$SAMPLE"', shlex.quote(str(sample.WEB.parent))).replace("--out out", "--out again")
@@ -107,6 +115,7 @@ def test_clean_does_not_read_its_own_output():
 
 # For each flag: the rest of a command, and the flag as added to it.
 CHATS, PAGES = f"{INSTRUCT} --filter none --dedup none", f"{WEB} --dedup none"
+POSTS = f"{FORUM} {BARE}"
 EFFECTS = {
     "format": (f"a.csv {BARE} --no-chat", "--format text"),
     "delimiter": (f"b.csv {BARE} --no-chat", "--delimiter :"),
@@ -121,6 +130,16 @@ EFFECTS = {
     "mapping": (f"a.csv {BARE}", "--map prompt=text --map completion=y"),
     "system_prompt": (CHATS, "--system-prompt 'Be brief.'"),
     "text_column": (f"a.csv --min-words 1 --dedup exact {TOKENIZER}", "--text-column y"),
+    "block_domains": (POSTS, f"--block-domains {DOMAINS}"),
+    "extract": (f"{shlex.quote(str(sample.FINEWEB))} {BARE}", "--extract"),
+    "repair": (POSTS, "--repair"),
+    "language": (POSTS, "--language es,de"),
+    "block_words": (POSTS, f"--block-words {WORDS}"),
+    "boilerplate": (POSTS, "--boilerplate 3"),
+    "pii": (f"{POSTS} --pii mask", "--pii drop"),
+    "sample_rows": (POSTS, "--sample-rows 3"),
+    "sample_tokens": (f"{POSTS} {TOKENIZER}", "--sample-tokens 200"),
+    "shuffle": (POSTS, "--shuffle"),
     "filters": (PAGES, "--filter quality --filter c4"),
     "min_words": (PAGES, "--min-words 0"),
     "max_words": (PAGES, "--max-words 90"),
@@ -144,10 +163,19 @@ EFFECTS = {
 # Without these, their inputs cannot be read at all. Each is tested beside its reader, in tests/io.
 NEEDED = {"inputs", "on_error", "sheet", "input_split", "hub_config"}
 INDEX_FLAGS = {"against", "save_index", "index_rows"}  # These take two runs, and have their own test.
+# These are tested together, in the slow tier.
+MODEL_FLAGS = {"toxicity", "toxicity_model", "semantic_dedup", "semantic_decontaminate", "embedding_model"}
 
 
 @pytest.mark.parametrize(
-    "name", sorted({p.name for p in clean.params} - NEEDED - INDEX_FLAGS - {field.name for field in fields(Execution)})
+    "name",
+    sorted(
+        {p.name for p in clean.params}
+        - NEEDED
+        - INDEX_FLAGS
+        - MODEL_FLAGS
+        - {field.name for field in fields(Execution)}
+    ),
 )
 def test_every_flag_changes_the_output(name):
     Path("a.csv").write_text('text,y\nfirst,"same"\nsecond,same\n')
@@ -166,6 +194,15 @@ def test_every_flag_changes_the_output(name):
         ("--filter c4 --min-words 3", 2, "--min-words has no effect"),
         ("--dedup exact --threshold 0.5", 2, "--threshold has no effect"),
         ("--seed 1", 2, "--seed has no effect without --split"),
+        ("--toxicity-model m", 2, "--toxicity-model has no effect without --toxicity"),
+        ("--toxicity 0", 2, "not in the range"),
+        ("--embedding-model m", 2, "--embedding-model has no effect"),
+        ("--semantic-decontaminate", 2, "has no effect without --decontaminate"),
+        ("--sample-tokens 9", 2, "--sample-tokens has no effect without --tokenizer"),
+        (f"{TOKENIZER} --sample-tokens 9 --sample-rows 9", 2, "not both"),
+        ("--extract --keep-html", 2, "not both"),
+        ("--language english", 1, "The codes are"),
+        ("--block-words absent.txt", 1, "absent.txt"),
         ("--pack 512", 2, "--pack has no effect without --tokenizer"),
         (f"{TOKENIZER} --truncate", 2, "--truncate has no effect"),
         (f"{TOKENIZER} --pack 64 --truncate", 1, "continues in the next pack"),
@@ -338,3 +375,60 @@ def test_a_column_mapped_to_nothing_is_the_users_own():
     write_rows("a.jsonl", [{"prompt": "Which class?", "completion": "The third.", "label": 3}])
     cli(f"clean a.jsonl --out out {BARE} --map label=")
     assert [(row["label"], len(row["messages"])) for row in rows()] == [(3, 2)]
+
+
+def test_extraction_takes_pages_from_files_of_any_format():
+    page = f"<html><body><nav>Home</nav><article><p>{'Swifts sleep on the wing. ' * 12}</p></article></body></html>"
+    Path("a.html").write_text(page)
+    write_rows("a.jsonl", [{"body": page}])
+    cli(f"clean a.html --out file {BARE} --extract")
+    cli(f"clean a.jsonl --out column {BARE} --extract --text-column body")
+    assert rows("file")[0]["text"] == rows("column")[0]["body"] == ("Swifts sleep on the wing. " * 12).strip()
+
+
+def test_rows_are_compared_and_grouped_before_they_are_masked():
+    write_rows("a.jsonl", [{"text": f"Write to u{n}@example.org", "by": f"u{n // 2}@example.org"} for n in range(20)])
+    cli("clean a.jsonl --out out --filter none --dedup exact --split 0.5,0.5,0 --group-by by --pii mask")
+    assert [(row["text"], row["by"]) for row in rows()] == [("Write to [EMAIL]", "[EMAIL]")] * 20
+    assert len(manifest()["counts"]["splits"]) == 2
+    assert not [path for path in Path("out").rglob("*") if path.is_file() and b"@example.org" in path.read_bytes()]
+
+
+def test_the_seed_reaches_the_sample_and_the_shuffles():
+    def lines(flags):
+        cli(f"clean {POSTS} --out out {flags}")
+        return [row["_line"] for row in rows()]
+
+    assert lines("--sample-rows 5") != lines("--sample-rows 5 --seed 1")
+    assert lines("--shuffle") != lines("--shuffle --seed 1")
+    packs = lines(f"{TOKENIZER} --sample-tokens 300 --shuffle --pack 128")
+    assert [stage["name"] for stage in manifest()["stages"]][-3:] == ["Shuffler", "SequencePacker", "Shuffler_2"]
+    assert len(packs) > 1 and 200 < sum(len(row["input_ids"]) for row in rows()) <= 300
+
+
+@pytest.mark.slow
+def test_the_model_flags(tmp_path, hub_model):
+    hub_model("sentence-transformers/all-MiniLM-L6-v2")
+    texts = [
+        "The ferry to the island leaves the harbour at nine every morning.",
+        "Every morning at nine, the island ferry departs from the harbour.",
+        "Tom owns 12 apples and hands 5 to his sister. How many apples remain?",
+        "Garlic needs a cold spell before it will split into cloves.",
+    ]
+    write_rows("a.jsonl", [{"body": text} for text in texts])
+    write_rows("b.jsonl", [{"question": "Tom has 12 apples and gives his sister 5. How many apples are left?"}])
+    command = f"clean a.jsonl --out out {BARE} --text-column body"
+    semantic = f"{command} --semantic-dedup 0.85 --decontaminate b.jsonl --semantic-decontaminate"
+    cli(semantic)
+    assert [row["body"] for row in rows()] == [texts[0], texts[3]]
+    assert [sum(stage["dropped"].values()) for stage in manifest()["stages"]] == [0, 1, 1]
+    tiny_models.encoder(tmp_path / "encoder")
+    write_rows("b.jsonl", [{"question": text} for text in tiny_models.sentences(2, 15)])
+    cli(f"{semantic} --embedding-model encoder")
+    assert all("model_sha256" in json.dumps(stage) for stage in manifest()["stages"][1:])
+
+    texts = tiny_models.sentences(40)
+    write_rows("a.jsonl", [{"body": text} for text in texts])
+    kept = curate.ToxicityFilter(tiny_models.classifier(tmp_path / "classifier"), threshold=0.4)(texts)
+    cli(f"{command} --toxicity 0.4 --toxicity-model classifier")
+    assert [row["body"] for row in rows()] == kept and 0 < len(kept) < 40

@@ -13,6 +13,7 @@ from curate.errors import CurateError
 
 _FORMATS = "jsonl, json, parquet, arrow, csv, tsv, xlsx, text, html, warc or hub"
 _NATURAL = click.IntRange(min=0)
+_SHARE = click.FloatRange(0, 1, min_open=True)
 # The library's messages name its arguments. These are their flags here.
 _FLAGS = {
     r"\bformat=": "--format",
@@ -70,6 +71,11 @@ class _Listed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
 @click.option("--map", "mapping", multiple=True, metavar="OURS=YOURS", help="A chat column, as in prompt=question.")
 @click.option("--system-prompt", metavar="TEXT", help="Open the chats that have no system prompt with this one.")
 @click.option("--text-column", metavar="NAME", help="The column that holds each document.  [default: text]")
+@click.option("--block-domains", multiple=True, metavar="FILE", help="Drop rows with a url in this list. Repeatable.")
+@click.option("--extract", is_flag=True, help="Keep only the main content of web pages. Needs the extra `extract`.")
+@click.option("--repair", is_flag=True, help="Undo mojibake, and normalise Unicode to NFC.")
+@click.option("--language", type=_Listed(click.STRING), metavar="A,B", help="Keep only these languages, as in en,de.")
+@click.option("--block-words", multiple=True, metavar="FILE", help="Drop rows with a word in this list. Repeatable.")
 @click.option(
     "--filter",
     "filters",
@@ -87,14 +93,24 @@ class _Listed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
 @click.option("--save-index", metavar="INDEX", help="Save an index to this folder, for a later run's --against.")
 @click.option("--index-rows", type=click.Choice(["kept", "all"]), help="all for a held-out set.  [default: kept]")
 @click.option("--decontaminate", multiple=True, metavar="PATH", help="Drop rows that leak this benchmark. Repeatable.")
+@click.option("--boilerplate", type=click.IntRange(min=2), metavar="N", help="Remove lines that N or more rows have.")
+@click.option("--toxicity", type=_SHARE, metavar="X", help="Drop rows at least this likely to be toxic, such as 0.5.")
+@click.option("--toxicity-model", metavar="MODEL", help="With a label named toxic.  [default: unitary/toxic-bert]")
+@click.option("--semantic-dedup", type=_SHARE, metavar="X", help="Drop rewordings from this cosine up, such as 0.95.")
+@click.option("--semantic-decontaminate", is_flag=True, help="Also drop paraphrases of the benchmarks' items.")
+@click.option("--embedding-model", metavar="MODEL", help="For the semantic flags.  [default: all-MiniLM-L6-v2]")
 @click.option("--split", type=_Listed(click.FLOAT), metavar="T,V,T", help="Train, validation and test: 0.8,0.1,0.1.")
 @click.option("--stratify-by", multiple=True, metavar="COLUMN", help="Keep this column's shares in every split.")
 @click.option("--group-by", multiple=True, metavar="COLUMN", help="Keep rows that agree here in one split.")
-@click.option("--seed", type=_NATURAL, metavar="N", help="For the split.  [default: 42]")
+@click.option("--seed", type=_NATURAL, metavar="N", help="For the split, sample and shuffle.  [default: 42]")
+@click.option("--pii", type=click.Choice(["mask", "replace", "drop"]), help="What to do with personal data and keys.")
 @click.option("--tokenizer", metavar="MODEL", help="Tokenise for this model: a hub name or a folder.")
 @click.option("--chat-template", metavar="NAME", help="A family, such as chatml, or a model.  [default: the model's]")
 @click.option("--max-length", type=COUNT, metavar="N", help="Drop rows of more tokens than this.")
 @click.option("--truncate", is_flag=True, help="Cut short, instead of dropping, what is too long for the row or pack.")
+@click.option("--sample-rows", type=COUNT, metavar="N", help="Keep at most N rows of train, at random.")
+@click.option("--sample-tokens", type=COUNT, metavar="N", help="Keep at most N tokens of train, in random rows.")
+@click.option("--shuffle", is_flag=True, help="Put the rows, and then the packs, in a random order.")
 @click.option("--pack", type=COUNT, metavar="N", help="Pack rows into sequences of up to N tokens.")
 @click.option("--buckets", type=_Listed(COUNT), metavar="A,B", help="Add a length bucket, given boundaries in tokens.")
 @click.pass_context
@@ -122,8 +138,12 @@ def _check(recipe: Recipe, given: set[str]) -> None:
         ("threshold", recipe.dedup == "near", "--dedup near"),
         ("against save_index", recipe.dedup != "none", "--dedup near or exact"),
         ("index_rows", recipe.save_index is not None, "--save-index"),
-        ("stratify_by group_by seed", recipe.split, "--split"),
-        ("chat_template max_length pack buckets", recipe.tokenizer is not None, "--tokenizer"),
+        ("toxicity_model", recipe.toxicity, "--toxicity"),
+        ("semantic_decontaminate", recipe.decontaminate, "--decontaminate"),
+        ("embedding_model", given & {"semantic_dedup", "semantic_decontaminate"}, "one of the --semantic flags"),
+        ("stratify_by group_by", recipe.split, "--split"),
+        ("seed", given & {"split", "sample_rows", "sample_tokens", "shuffle"}, "--split, --shuffle or a --sample flag"),
+        ("chat_template max_length sample_tokens pack buckets", recipe.tokenizer is not None, "--tokenizer"),
         ("truncate", recipe.max_length or recipe.pack, "--max-length or --pack"),
     ]
     for names, met, requirement in needs:
@@ -136,6 +156,10 @@ def _check(recipe: Recipe, given: set[str]) -> None:
         raise click.UsageError("--filter none cannot go with other filters.")
     if recipe.pack and recipe.buckets:
         raise click.UsageError("Pass --pack or --buckets, not both: packs are all of about one length.")
+    if recipe.sample_rows and recipe.sample_tokens:
+        raise click.UsageError("Pass --sample-rows or --sample-tokens, not both.")
+    if recipe.extract and recipe.keep_html:
+        raise click.UsageError("Pass --extract or --keep-html, not both: --extract reads the markup, and removes it.")
     if recipe.split and len(recipe.split) != 3:
         raise click.UsageError("--split takes three shares, for train, validation and test, as in 0.9,0.1,0.")
     if any("=" not in pair for pair in recipe.mapping):

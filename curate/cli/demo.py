@@ -1,4 +1,4 @@
-"""`curate demo`: three `curate clean` jobs on the bundled sample, which between them use all of its stages."""
+"""`curate demo`: four `curate clean` jobs on the bundled sample, which use all of its stages that need no extra."""
 
 import os
 import shlex
@@ -17,6 +17,13 @@ _JOBS = (
         "web",
         "--filter quality,gopher-quality,gopher-repetition,c4,fineweb --remove-html --pack 512",
     ),
+    (
+        "Forum posts",
+        sample.FORUM,
+        "forum",
+        "--block-domains {domains} --repair --language en --block-words {words} --min-words 8 --boilerplate 3 "
+        "--pii mask --sample-rows 7 --shuffle",
+    ),
     ("Preference pairs", sample.PREFERENCE, "preference", "--buckets 64,128,256"),
     ("Instruction data", sample.INSTRUCT, "", "--split 0.8,0.1,0.1 --stratify-by category --pack 512"),
 )
@@ -28,7 +35,8 @@ _JOBS = (
 def demo(context: click.Context, out: str) -> None:
     """Run the main stages on a small bundled sample, offline.
 
-    Instruction data goes to DIR, web pages to DIR/web and preference pairs to DIR/preference.
+    Instruction data goes to DIR, web pages to DIR/web, forum posts to DIR/forum and preference pairs to
+    DIR/preference.
     """
     if not out:
         raise click.UsageError("Say where to write with --out DIR.")
@@ -38,7 +46,8 @@ def demo(context: click.Context, out: str) -> None:
     )
     for title, source, name, flags in _JOBS:
         arguments = [str(source), "--out", os.path.join(out, name) if name else out]  # noqa: PTH118
-        arguments += ["--decontaminate", str(sample.BENCHMARK), "--tokenizer", str(sample.TOKENIZER), *flags.split()]
+        arguments += ["--decontaminate", str(sample.BENCHMARK), "--tokenizer", str(sample.TOKENIZER)]
+        arguments += [word.format(domains=sample.BLOCKLIST, words=sample.BLOCKED_WORDS) for word in flags.split()]
         shown = (
             f'"$SAMPLE"{word.removeprefix(folder)}' if word.startswith(folder + os.sep) else shlex.quote(word)
             for word in arguments

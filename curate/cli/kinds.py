@@ -17,13 +17,17 @@ class Kind(NamedTuple):
     text_column: str | None = None
 
 
+def excluded(out: str | None) -> str | None:
+    """The output folder, as a source must be told it to leave it out."""
+    return out if out is None or "://" in out else str(Path(out).expanduser().resolve())
+
+
 def kind_of(source: "Source", out: str | None, chat: bool | None) -> Kind:
     """`chat` is the user's word on it, if any."""
     from curate.engine.trial import first_rows
     from curate.values import to_values
 
-    exclude = out if out is None or "://" in out else str(Path(out).expanduser().resolve())
-    sample = first_rows(source.head(exclude), _ROWS_TO_LOOK_AT)
+    sample = first_rows(source.head(excluded(out)), _ROWS_TO_LOOK_AT)
     if sample is None:
         return Kind(chat is not False)
     columns = {name: to_values(sample.column(name)) for name in sample.schema.names}
