@@ -1,5 +1,6 @@
 """What a run does when one of its stages redacts: the same values are masked in all else that it writes."""
 
+import string
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,18 @@ if TYPE_CHECKING:
 _NAMES_OF_FILES = ("twin_source", "item_source")
 # Of an unreadable line. Values in it may be cut short, or encoded, past recognising.
 _RAW = ("bytes", "base64")
+_PART_OF_A_VALUE = string.ascii_letters + string.digits + string.punctuation + "".join(map(chr, range(0xC0, 0x530)))
+_PART_OF_A_NUMBER = string.digits + " ()+-."
+
+
+def shortened(text: str, limit: int) -> str:
+    """Cut so that no address or number is left half, which a scrubber would not know for one."""
+    return text if len(text) <= limit else text[:limit].rstrip(_PART_OF_A_VALUE).rstrip(_PART_OF_A_NUMBER) + " …"
+
+
+def quoted(value: Any) -> str:
+    """The start of a user's value, for the detail of a drop."""
+    return shortened(repr(value), 60)
 
 
 def scrubbed(redactors: Sequence["Stage"], texts: pa.Array) -> pa.Array:

@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from curate.chat.names import clean
+from curate.redaction import quoted
 
 Message = dict[str, Any]
 
@@ -67,9 +68,9 @@ def text_of(content: Any, images: list[str]) -> str:
     if isinstance(content, int | float) and not isinstance(content, bool):
         return str(content)
     if not isinstance(content, list):
-        raise Unusable("malformed", f"expected text or a list of content parts, found {content!r:.60}")
+        raise Unusable("malformed", f"expected text or a list of content parts, found {quoted(content)}")
     if any(isinstance(a, str) and isinstance(b, str) for a, b in pairwise(content)):
-        raise Unusable("unsupported_content", f"several strings may be lines or alternatives: {content!r:.60}")
+        raise Unusable("unsupported_content", f"several strings may be lines or alternatives: {quoted(content)}")
     return "".join(_part(part, images) for part in content)
 
 
@@ -86,7 +87,7 @@ def _part(part: Any, images: list[str]) -> str:
         if isinstance(address, str):  # Otherwise the picture is in the row's own `images`.
             images.append(address)
         return IMAGE
-    raise Unusable("unsupported_content", f"a content part is neither text nor an image: {part!r:.60}")
+    raise Unusable("unsupported_content", f"a content part is neither text nor an image: {quoted(part)}")
 
 
 def read_messages(value: Any, images: list[str]) -> list[Message]:
@@ -106,10 +107,10 @@ def _message(item: Any, images: list[str]) -> Message:
     item = keyed(item) if isinstance(item, dict) else item
     speaker = first(item, "role", "from") if isinstance(item, dict) else None
     if not isinstance(speaker, str):
-        raise Unusable("malformed", f"expected a message with a role, found {item!r:.60}")
+        raise Unusable("malformed", f"expected a message with a role, found {quoted(item)}")
     role = _ROLES.get(clean(speaker))
     if role is None:
-        raise Unusable("unknown_role", f"{speaker!r:.60} is not a system, user, assistant or tool role")
+        raise Unusable("unknown_role", f"{quoted(speaker)} is not a system, user, assistant or tool role")
     content, calls = first(item, "content", "value", "text", "refusal"), item.get("tool_calls") or None
     if clean(speaker) == "function_call":
         content, calls = None, content
@@ -143,7 +144,7 @@ def _call(call: Any) -> dict[str, Any]:
     function = call.get("function") or call if isinstance(call, dict) else None
     function = keyed(function) if isinstance(function, dict) else function
     if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
-        raise Unusable("malformed", f"a tool call has no name: {call!r:.60}")
+        raise Unusable("malformed", f"a tool call has no name: {quoted(call)}")
     given = first(function, "arguments", "parameters") or {}
     if not isinstance(parsed(given, f"the arguments of {function['name']}"), dict):
         raise Unusable("malformed", f"the arguments of {function['name']} are not a JSON object")
@@ -174,7 +175,7 @@ def read_tools(value: Any) -> list[dict[str, Any]] | None:
     tools = tools if isinstance(tools, list) else [tools]
     tools = [parsed(tool, "a tool") for tool in tools]
     if not all(isinstance(tool, dict) for tool in tools):
-        raise Unusable("malformed", f"expected tool definitions, found {value!r:.60}")
+        raise Unusable("malformed", f"expected tool definitions, found {quoted(value)}")
     return [
         tool if "function" in tool or "name" not in tool else {"type": "function", "function": tool} for tool in tools
     ]

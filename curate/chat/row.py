@@ -5,6 +5,7 @@ from typing import Any
 
 from curate.chat.messages import Message, Unusable, is_transcript, keyed, parsed, read_messages, text_of
 from curate.chat.names import LABEL, MESSAGE_COLUMNS, clean
+from curate.redaction import quoted
 
 # Also run by Arrow, so in the syntax that RE2 shares.
 MESSAGES_AS_TEXT = (
@@ -66,7 +67,7 @@ class Row:
             return _VERDICTS[word]
         if name == "label" and (isinstance(value, list | dict) or not _NOT_A_CLASS.fullmatch(word)):
             return None
-        shown = "null" if value is None else f"{value!r:.40}"
+        shown = "null" if value is None else quoted(value)
         raise Unusable(
             "bad_label",
             f"{name} is {shown}, neither true nor false. If it is no verdict, pass columns={{{name!r}: None}}",

@@ -6,6 +6,7 @@ from typing import Any
 
 from curate.chat.messages import Unusable, keyed
 from curate.chat.names import clean
+from curate.redaction import quoted
 
 
 def is_tree(value: Any) -> bool:
@@ -29,6 +30,6 @@ def paths(root: dict[str, Any]) -> Iterator[list[dict[str, Any]]]:
 def _replies(node: dict[str, Any]) -> list[dict[str, Any]]:
     replies = node.get("replies") or []
     if not isinstance(replies, list) or not all(isinstance(reply, dict) for reply in replies):
-        raise Unusable("malformed", f"expected a list of replies, found {replies!r:.60}")
+        raise Unusable("malformed", f"expected a list of replies, found {quoted(replies)}")
     replies = list(map(keyed, replies))
     return sorted(replies, key=lambda reply: rank if isinstance(rank := reply.get("rank"), int | float) else math.inf)

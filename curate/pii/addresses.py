@@ -4,7 +4,7 @@ import ipaddress
 import re
 from collections.abc import Iterator
 
-from curate.pii.context import Hit, Passage, cue
+from curate.pii.context import UNSURE, Hit, Passage, cue
 
 # Letters beyond ASCII count up to Cyrillic. Scripts without spaces would take the whole sentence into the address.
 _LOCAL_BACKWARDS = re.compile(rb"(?:[\w+%-]|\.(?!\.)|[\x80-\xbf][\xc3-\xd4]|'(?=[oOdD](?![a-zA-Z])))+")
@@ -68,6 +68,11 @@ def ipv4(passage: Passage, start: int, stop: int) -> Iterator[Hit]:
             found = _unlike_a_version(parts)
         if found:
             yield Hit(*match.span(), "ip", bytes(parts))
+
+
+def dotted_numbers(text: bytes) -> Iterator[Hit]:
+    """All that `ipv4` could take for an address under another label."""
+    return (Hit(*match.span(), UNSURE, match[0]) for match in _IPV4.finditer(text))
 
 
 def _unlike_a_version(parts: list[int]) -> bool:

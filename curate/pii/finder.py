@@ -81,7 +81,10 @@ class Finder:
         wanted = self.types | {UNSURE} if unsure and self.types.intersection(_NUMBERED) else self.types
         settled = {}
         for index in sorted(found):
-            if hits := _apart(hit for hit in found[index] if hit.type in wanted):
+            hits = [hit for hit in found[index] if hit.type in wanted]
+            if unsure and "ip" in self.types:
+                hits += addresses.dotted_numbers(_bytes(folded.text, index))
+            if hits := _apart(hits):
                 base = folded.text.offsets[index]
                 places = folded.original(np.array([(0, 0), *(hit[:2] for hit in hits)]) + base)
                 spans = (places[1:] - places[0]).tolist()

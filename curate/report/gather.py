@@ -1,10 +1,11 @@
 """Adds up what a run's tasks observed, and fetches the texts that the samples are compared with."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,9 @@ from curate.engine.plan import READ, WRITE
 from curate.engine.run import Run
 from curate.engine.spill import read_batches
 from curate.redaction import scrubbed
-from curate.report.observed import FILE, TOKEN_COLUMNS, Observed, as_text
+from curate.report.observed import BETWEEN_LABELS, FILE, TOKEN_COLUMNS, Observed, as_text
 from curate.schema import LINE, SOURCE, is_list
+from curate.stage import CorpusStage
 
 _LOOK_UPS = 64
 _TOKENS_SHOWN = 1200
@@ -48,8 +50,10 @@ def gather(run: Run) -> Findings:
                 example["other"] = None
         if (decision := run.decisions.get(step.name)) is not None:
             stages[step.name].seconds += decision.seconds
-    if run.redactors:
-        _scrub(stages, run)
+        if isinstance(step.stage, CorpusStage) and stages[step.name].classes:
+            _name_classes(stages[step.name], step.stage.class_columns, run)
+    for observed in stages.values():
+        _scrub_examples(observed, run)
     return Findings(stages, _decoded(run))
 
 
@@ -74,21 +78,25 @@ def _look_up(origins: set[tuple[str, int]], files: Sequence[Path]) -> dict[tuple
     return texts
 
 
-def _scrub(stages: dict[str, Observed], run: Run) -> None:
+def _scrub_examples(observed: Observed, run: Run) -> None:
     """These were taken from rows that had not been redacted yet, or never were."""
-    for observed in stages.values():
-        places = [
-            (e, key) for drawn in observed.examples.values() for e in drawn for key in ("text", "other") if e.get(key)
-        ]
-        labels = sorted({label for label, _ in observed.classes})
-        if texts := [*(example[key] for example, key in places), *labels]:
-            clean = scrubbed(run.redactors, to_arrow(texts)).to_pylist()
-            for (example, key), text in zip(places, clean, strict=False):
-                example[key] = text
-            renamed, classes = dict(zip(labels, clean[len(places) :], strict=True)), observed.classes.copy()
-            observed.classes.clear()
-            for (label, split), count in classes.items():
-                observed.classes[renamed[label], split] += count
+    places = [
+        (e, key) for drawn in observed.examples.values() for e in drawn for key in ("text", "other") if e.get(key)
+    ]
+    if places and run.redactors:
+        clean = scrubbed(run.redactors, to_arrow([example[key] for example, key in places]))
+        for (example, key), text in zip(places, clean.to_pylist(), strict=True):
+            example[key] = text
+
+
+def _name_classes(observed: Observed, columns: Sequence[str], run: Run) -> None:
+    """Each label is scrubbed after its column's name, which may be all that shows it to be personal."""
+    classes, observed.classes = observed.classes, Counter()
+    labels = [label.split(BETWEEN_LABELS, len(columns) - 1) for label, _ in classes]
+    texts = [f"{name.replace(':', ' ')}: {part}" for parts in labels for name, part in zip(columns, parts, strict=True)]
+    clean = (text.partition(": ")[2] for text in scrubbed(run.redactors, to_arrow(texts)).to_pylist())
+    for (_, split), count in classes.items():
+        observed.classes[", ".join(islice(clean, len(columns))), split] += count
 
 
 def _decoded(run: Run) -> list[tuple[str, list[tuple[str, bool | None]]]]:

@@ -1,7 +1,6 @@
 """What a task notes about each stage for the report. The notes of all tasks add up to the run's."""
 
 import heapq
-import string
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from curate.buffers import constant, string_parts, to_arrow, to_numpy
 from curate.distribution import Distribution
 from curate.io.parts import split_names
 from curate.ledger import EXAMPLES, Example, Ledger
+from curate.redaction import shortened
 from curate.schema import LINE, SOURCE, is_json, is_list, is_text, user_columns
 from curate.values import dump_json, to_values
 
@@ -22,8 +22,7 @@ FILE = "observed.json"
 TOKEN_COLUMNS = ("input_ids", "prompt_ids", "chosen_ids", "rejected_ids", "completion_ids")
 _CONTENT = (("messages",), ("prompt", "chosen", "rejected", "completion"), ("text",))
 _MAX_CHARACTERS, _SHOWN_ALONE = 20_000, 2500  # A row that is compared with another may differ from it late.
-_PART_OF_A_VALUE = string.ascii_letters + string.digits + string.punctuation
-_PART_OF_A_NUMBER = string.digits + " ()+-."
+BETWEEN_LABELS = "\x1f"  # Of a class of several columns.
 MAX_CLASSES = 3000
 
 
@@ -49,13 +48,13 @@ def _text_bytes(column: pa.Array) -> int:
 
 
 def as_text(row: pa.RecordBatch, limit: int = _MAX_CHARACTERS) -> str:
-    """The content of a single row, for people. A long one is cut so that no address or number is left half."""
+    """The content of a single row, for people."""
     present = [name for name in user_columns(row.schema) if name not in TOKEN_COLUMNS and not row[name].null_count]
     values = {name: to_values(row.column(name))[0] for name in _content_columns(present)}
     names = list(values)
     labelled = len(names) > 1
     text = "\n\n".join(f"{name}:\n" * labelled + _in_words(values[name]) for name in names if name != "loss_mask")
-    return text if len(text) <= limit else text[:limit].rstrip(_PART_OF_A_VALUE).rstrip(_PART_OF_A_NUMBER) + " …"
+    return shortened(text, limit)
 
 
 def _in_words(value: Any) -> str:
@@ -109,7 +108,7 @@ class Observed:
         parts = [
             _labels(batch.column(name)) if name in batch.schema.names else constant("null", len(batch)) for name in by
         ]
-        labels = pc.binary_join_element_wise(*parts, constant(", ", len(batch))).dictionary_encode()
+        labels = pc.binary_join_element_wise(*parts, constant(BETWEEN_LABELS, len(batch))).dictionary_encode()
         splits = split_names(batch).dictionary_encode()
         width = len(splits.dictionary)
         cells, counts = np.unique(

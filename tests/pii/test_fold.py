@@ -1,3 +1,4 @@
+import html
 import json
 import unicodedata
 from itertools import pairwise
@@ -37,5 +38,11 @@ def test_other_digits_and_full_width_forms_become_ascii():
 
 
 def test_an_escape_does_not_reach_into_the_next_string():
-    texts = ["a\\", "n", "%4", "0", "\\u00", "e9"]
+    texts = ["a\\", "n", "%4", "0", "\\u00", "e9", "&#6", "4;", "&nbs", "p;", "&#64", ";", "&#;", "&#x;", "&#128512;"]
     assert folded(texts)[0] == texts
+
+
+@given(st.lists(st.tuples(st.sampled_from("a@.-1 é中"), st.sampled_from(["&#{};", "&#x{:x};", "&#X{:04X};"]))))
+def test_numbered_entities_are_undone(letters):
+    text = "a&b" + "".join(form.format(ord(letter)) for letter, form in letters)
+    assert folded([text, "1&nbsp;2"])[0] == [html.unescape(text), "1 2"]

@@ -8,6 +8,8 @@ import pytest
 from curate import (
     CurateError,
     Filter,
+    InstructionDataFormatter,
+    PiiRedactor,
     Pipeline,
     Stage,
     StratifiedSplitter,
@@ -78,3 +80,24 @@ def test_what_is_redacted_is_nowhere_in_the_output_or_the_work(tmp_path, monkeyp
     assert verify(out)["counts"]["rows_kept"] == 5
     with pytest.raises(CurateError, match="before redaction"):
         Pipeline(source, [Redacts()]).run(out, work_dir=out / "work")
+
+
+KEY = "a8Fk20dkLq93mZx71Pq0"
+
+
+@pytest.mark.parametrize(
+    ("row", "stage", "values"),
+    [
+        ({"text": "hi", "ip": "9.9.9.9", "api_key": KEY}, StratifiedSplitter(["ip", "api_key"]), ["9.9.9.9", KEY]),
+        ({"body": "hi", "ip": "9.9.9.9"}, PiiRedactor(action="drop"), ["9.9.9.9"]),
+        ({"text": "<p>jane&#64;example.org, 415&nbsp;555&nbsp;2671"}, TextQualityFilter(), ["jane", "555&"]),
+        ({"messages": [{"said": "so " * 12 + "jane.doe@example.org"}]}, InstructionDataFormatter(), ["jane"]),
+    ],
+    ids=["class_names", "named_by_its_column", "entities", "cut_short"],
+)
+def test_values_that_lose_their_context_are_not_shown(tmp_path, monkeypatch, row, stage, values):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    chat = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]}
+    source = read(write_jsonl(tmp_path / "in.jsonl", [row, chat] if "messages" in row else [row]))
+    Pipeline(source, [stage, PiiRedactor()]).run(tmp_path / "out", workers=1)
+    assert [value for value in values if value in everything_in(tmp_path / "out")] == []

@@ -24,7 +24,7 @@ def _classes() -> U8:
         (_IN_TOKEN, string.ascii_letters + string.digits + "_-+/=."),
         (_GAP, " -.()/"),
         (_IN_IPV6, string.hexdigits + ":."),
-        (_FOLDS, "\\%\xc2\xd9\xdb\xe0\xe2\xe3\xef"),  # The last are first bytes of the characters in `_plain`.
+        (_FOLDS, "\\%&\xc2\xd9\xdb\xe0\xe2\xe3\xef"),  # The last are first bytes of the characters in `_plain`.
     ):
         table[list(members.encode("latin-1"))] |= flag
     return table
@@ -64,11 +64,34 @@ def _hex(data: U8, start: int, count: int, stop: int) -> int:
 
 
 @inline
+def _entity(data: U8, start: int, stop: int) -> tuple[int, int]:
+    """`&#64;`, `&#x40;` or `&nbsp;`, with which web pages hide addresses and hold numbers together."""
+    if start + 6 <= stop and data[start + 1] == 110 and data[start + 2] == 98 and data[start + 3] == 115:
+        if data[start + 4] == 112 and data[start + 5] == 59:
+            return 32, start + 6
+        return -1, start + 1
+    if start + 4 > stop or data[start + 1] != 35:
+        return -1, start + 1
+    base = 16 if data[start + 2] | 32 == 120 else 10
+    point, end = 0, start + 2 + i64(base == 16)
+    while end < stop and end < start + 10:
+        digit = _hex(data, end, 1, stop)
+        if digit < 0 or digit >= base:
+            break
+        point, end = point * base + digit, end + 1
+    if end == stop or data[end] != 59 or point < 32 or point > 0xFFFF:
+        return -1, start + 1
+    return _plain(point), end + 1
+
+
+@inline
 def _spelt(data: U8, start: int, stop: int) -> tuple[int, int]:
     """The character that the bytes here stand for, or -1 if they stand for themselves, and where they end."""
     if data[start] == 37:
         point = _hex(data, start + 1, 2, stop)
         return (point, start + 3) if 32 <= point < 127 and not _CLASSES[point] & _ALNUM else (-1, start + 1)
+    if data[start] == 38:
+        return _entity(data, start, stop)
     if data[start] != 92:
         point, size = decode(data, start)
         return (-1 if _plain(point) == point else _plain(point)), min(start + size, stop)
@@ -126,7 +149,7 @@ class Folded(NamedTuple):
 
 
 def fold(text: Text) -> Folded:
-    """Undoes JSON's and URLs' escapes, and makes ASCII of other spaces, hyphens and digits and of full-width forms."""
+    """Undoes escapes of JSON, URLs and HTML, and makes ASCII of other spaces, hyphens, digits and full-width forms."""
     data, offsets = np.empty(text.size + PADDING, np.uint8), np.empty(text.rows + 1, np.int64)
     new, old = np.empty((2, text.size // 2 + 1), np.int64)
     count = _fold(text.data, text.offsets, data, offsets, new, old)
