@@ -46,10 +46,13 @@ class Example(NamedTuple):
 
 
 class Ledger:
-    """Collects one stage's dropped rows and counts. Details pass through the scrubbers of `redactors`."""
+    """Collects one stage's dropped rows and counts. Details pass through the scrubbers of `redactors`.
 
-    def __init__(self, stage: str, redactors: Sequence["Stage"] = ()) -> None:
-        self.stage, self._redactors = stage, redactors
+    Samples and measures are kept only if it is `reported`.
+    """
+
+    def __init__(self, stage: str, redactors: Sequence["Stage"] = (), reported: bool = True) -> None:
+        self.stage, self._redactors, self.reported = stage, redactors, reported
         self._draws = 0
         self.examples: dict[str, list[Example]] = {}
         self.records: list[pa.RecordBatch] = []
@@ -90,7 +93,8 @@ class Ledger:
         columns = [sources, lines, constant(self.stage, len(lines)), constant(reason, len(lines)), details]
         self.records.append(pa.RecordBatch.from_arrays(columns, schema=DROPPED))
         self.reasons[reason] += len(rows)
-        self._draw_examples(reason, self.records[-1], batch, owners)
+        if self.reported:
+            self._draw_examples(reason, self.records[-1], batch, owners)
 
     def _draw_examples(self, reason: str, records: pa.RecordBatch, batch: pa.RecordBatch, rows: Any) -> None:
         drawn = self.examples.setdefault(reason, [])
@@ -117,6 +121,8 @@ class Ledger:
 
         `reason` is what rows below `low` or above `high` are dropped as.
         """
+        if not self.reported:
+            return
         known = self.measures.setdefault(name, Distribution())
         known.low, known.high = (
             old if new is None else float(new) for old, new in ((known.low, low), (known.high, high))

@@ -96,7 +96,7 @@ class Pipeline:
                 if destination.folder is not None:  # An earlier run's, which may not have redacted.
                     remove_work(destination.default_work_dir)
             scheduler = Scheduler(executor, work, Progress(progress), keyed=True, reuse=not fresh, memory_limit=limit)
-            run = Run(steps, source.shards(exclude, scheduler.spread), scheduler, batch_size)
+            run = Run(steps, source.shards(exclude, scheduler.spread), scheduler, batch_size, reported=True)
             result = write_output(run, inputs, destination)
             work.keep_only(scheduler.folders)
             if redacts:

@@ -48,8 +48,8 @@ def _summed(a: dict[str, int], b: dict[str, int]) -> dict[str, int]:
 class Account:
     """One stage's books within one task."""
 
-    def __init__(self, name: str, redactors: Sequence[Stage] = ()) -> None:
-        self.ledger = Ledger(name, redactors)
+    def __init__(self, name: str, redactors: Sequence[Stage] = (), reported: bool = True) -> None:
+        self.ledger = Ledger(name, redactors, reported)
         self.observed = Observed()
         self.added: list[pa.RecordBatch] = []  # An origin for each extra row.
         self.rows_in = self.rows_out = self.rows_added = 0
@@ -68,7 +68,8 @@ class Account:
 
     def passed(self, batch: pa.RecordBatch) -> None:
         self.rows_out += len(batch)
-        self.observed.passed(batch)
+        if self.ledger.reported:
+            self.observed.passed(batch)
 
     def run(self, step: Callable[[pa.RecordBatch, Ledger], pa.RecordBatch], batch: pa.RecordBatch) -> pa.RecordBatch:
         recorded = len(self.ledger.records)

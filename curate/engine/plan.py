@@ -66,6 +66,7 @@ class Phase:
     steps: tuple[Step, ...]
     batch_size: int | None = None
     redactors: tuple[Stage, ...] = ()
+    reported: bool = True
 
     @property
     def closing(self) -> CorpusStage | None:
@@ -83,7 +84,7 @@ class Phase:
 
     def accounts(self) -> dict[str, Account]:
         names = [READ] * (self.opening is None) + [step.name for step in self.all_steps]
-        return {name: Account(name, self.redactors) for name in names}
+        return {name: Account(name, self.redactors, self.reported) for name in names}
 
     def flow(self, rows: Input, accounts: dict[str, Account]) -> Iterator[pa.RecordBatch]:
         """One batch out, perhaps empty, for each batch in. `batch_size` has no effect on these boundaries."""
@@ -114,7 +115,8 @@ class Phase:
         for batch, verdicts in rows.pieces():
             batch = account.run(partial(_apply, self.opening.stage, verdicts), batch)
             account.passed(batch)
-            account.observed.count_classes(batch, self.opening.stage.class_columns)
+            if self.reported:
+                account.observed.count_classes(batch, self.opening.stage.class_columns)
             yield from _slices(batch, -(-len(batch) // max(1, batch.nbytes // BATCH_BYTES)))
 
     def _through_steps(
@@ -144,11 +146,13 @@ def _slices(batch: pa.RecordBatch, rows: int) -> Iterable[pa.RecordBatch]:
     return [batch.slice(start, rows) for start in range(0, len(batch), rows)] if len(batch) else [batch]
 
 
-def phases_of(steps: Sequence[Step], batch_size: int | None, redactors: tuple[Stage, ...]) -> list[Phase]:
+def phases_of(
+    steps: Sequence[Step], batch_size: int | None, redactors: tuple[Stage, ...], reported: bool
+) -> list[Phase]:
     phases = []
     opening, start = None, 0
     for index, step in enumerate(steps):
         if isinstance(step.stage, CorpusStage):
-            phases.append(Phase(opening, tuple(steps[start : index + 1]), batch_size, redactors))
+            phases.append(Phase(opening, tuple(steps[start : index + 1]), batch_size, redactors, reported))
             opening, start = step, index + 1
-    return [*phases, Phase(opening, tuple(steps[start:]), batch_size, redactors)]
+    return [*phases, Phase(opening, tuple(steps[start:]), batch_size, redactors, reported)]

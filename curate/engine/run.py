@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -38,13 +39,14 @@ class Run:
         scheduler: Scheduler,
         batch_size: int | None = None,
         purpose: Purpose = "run",
+        reported: bool = False,
     ) -> None:
         self.steps, self.scheduler = steps, scheduler
         self.done: list[Done] = []
         self._shards, self._purpose = shards, purpose
         self.redactors = tuple(step.stage for step in steps if step.redacts)
         self.decisions: dict[str, Decision] = {}
-        self._phases = phases_of(steps, batch_size, self.redactors)
+        self._phases = phases_of(steps, batch_size, self.redactors, reported)
         self._redaction = [step.fingerprint for step in steps if step.redacts]  # It shapes the drops of all phases.
 
     def to_parquet(self) -> None:
@@ -109,7 +111,7 @@ class Run:
             Task(self.scheduler.key("unpack", name, self._redaction), s, s.size) for name, s in shards if s.size > limit
         ]
         in_python = any(task.item.runs_python for task in large)
-        phase = Phase(None, (), redactors=self.redactors)
+        phase = replace(self._phases[0], steps=())
         job = partial(unpack, phase, self.scheduler.work)
         results = self.scheduler.run(READ, job, large, runs_python=in_python, wants_gpu=phase.wants_gpu)
         self.done += results

@@ -54,7 +54,7 @@ class _Sink:
 
     def __init__(self, phase: Phase, folder: Path, as_parquet: bool, accounts: dict[str, Account]) -> None:
         self.folder = folder
-        self._closing = phase.closing
+        self._closing, self._reported = phase.closing, phase.reported
         self._keying = accounts[phase.steps[-1].name] if phase.closing else None
         self._writing = Account(WRITE)
         self._as_parquet = as_parquet
@@ -78,10 +78,10 @@ class _Sink:
         if sum(64 * len(part) + len(string_parts(part.column("detail"))[0]) for part in records) > MAX_RECORD_BYTES:
             self._write_records()
 
-    def close(self, observed: bool = True) -> dict[str, Any]:
+    def close(self) -> dict[str, Any]:
         self._write_rows()
         self._write_records()
-        if observed:
+        if self._reported:
             accounts = {**self._accounts, WRITE: self._writing}
             notes = {name: account.observed.to_json(account.ledger) for name, account in accounts.items()}
             (self.folder / OBSERVED).write_text(json.dumps(notes))
@@ -133,4 +133,4 @@ class _Sink:
 
 def close_books(phase: Phase, folder: Path, accounts: dict[str, Account]) -> dict[str, Any]:
     """Write only the drops and counts of a task whose rows went straight to the caller."""
-    return _Sink(phase, folder, False, accounts).close(observed=False)
+    return _Sink(phase, folder, False, accounts).close()
