@@ -14,6 +14,7 @@ from curate.errors import SchemaError
 SOURCE, LINE, SPLIT = "_source", "_line", "_split"
 ORIGIN = (SOURCE, LINE)
 RESERVED = (SOURCE, LINE, SPLIT)
+TOKEN_COLUMNS = ("input_ids", "prompt_ids", "chosen_ids", "rejected_ids", "completion_ids")
 JSON = pa.json_()
 TOKEN_IDS = pa.list_(pa.int32())
 LOSS_MASK = pa.list_(pa.bool_())
@@ -72,6 +73,10 @@ def with_column(batch: pa.RecordBatch, field: str | pa.Field, values: pa.Array) 
     """Replace the column in place, or append it."""
     index = batch.schema.get_field_index(field if isinstance(field, str) else field.name)
     return batch.append_column(field, values) if index < 0 else batch.set_column(index, field, values)
+
+
+def reserved_last(batch: pa.RecordBatch) -> pa.RecordBatch:
+    return batch.select(sorted(batch.schema.names, key=RESERVED.__contains__))
 
 
 def common_type(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:

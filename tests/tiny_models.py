@@ -36,7 +36,7 @@ def _saved(folder, head, kind, tokenizer, **settings):
 
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     usual = {"vocab_size": 210, "max_position_embeddings": 32, "initializer_range": 0.3}
-    config = transformers.AutoConfig.for_model(kind, **sizes, **usual | settings)
+    config = transformers.AutoConfig.for_model(kind, **sizes | usual | settings)
     torch.manual_seed(0)
     getattr(transformers, head).from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
@@ -50,8 +50,8 @@ def classifier(folder, labels=("fine", "toxic", "spam"), kind="bert", **settings
     )
 
 
-def encoder(folder, pooling=None, modules=("Pooling",)):
-    _saved(folder, "AutoModel", "bert", _tokenizer(True, pad_token="[PAD]"))
+def encoder(folder, pooling=None, modules=("Pooling",), **settings):
+    _saved(folder, "AutoModel", "bert", _tokenizer(True, pad_token="[PAD]"), **settings)
     if pooling:
         listed = [("Transformer", ""), *((name, f"{n}_{name}") for n, name in enumerate(modules, 1))]
         listed = [

@@ -108,7 +108,8 @@ class Profile:
     def _languages(self) -> Iterator[str]:
         if not self._has_text:
             return
-        rows = LanguageFilter(annotate=True, **self.shape.settings)(_spread(self.shaped, _LANGUAGE_ROWS))
+        texts = row_texts(_spread(self.shaped, _LANGUAGE_ROWS), self.shape.columns, rejected=False)
+        rows = LanguageFilter(annotate=True)(pa.table({"text": texts}))
         counts = Counter(code or "und" for code in rows.column("language").to_pylist())
         shares = some([f"{code} {percent(count / len(rows))}" for code, count in counts.most_common()], 8)
         yield shares + f", going by {len(rows):,} rows" * (len(rows) < len(self.shaped))

@@ -15,6 +15,7 @@ from curate.models.windows import window_length, windows_of
 
 HEAD, MINILM = "AutoModel", "sentence-transformers/all-MiniLM-L6-v2"
 Vectors = NDArray[np.float32]
+LONG_WINDOWS = 4  # Fewer can overlap so much that they say nothing of the spread.
 # Each mode with its flag in older files, in the order in which those are joined.
 _MODES = {
     "cls": "cls_token",
@@ -29,6 +30,17 @@ _MODES = {
 class Embedded(NamedTuple):
     vectors: Vectors
     owners: NDArray[np.int64]
+
+
+class Whole(NamedTuple):
+    """The mean direction of each text's windows, zero if it has none, and the squared standard error of that.
+
+    Two texts whose windows are unrelated draws from one subject have a cosine of about 1 less their mean `noise`,
+    which nears 1 as they get longer. It is infinite for a text that is too short to tell.
+    """
+
+    vectors: Vectors
+    noise: NDArray[np.float64]
 
 
 def unit(vectors: NDArray[Any]) -> Vectors:
@@ -87,14 +99,17 @@ class Embedder:
         vectors = self.model.run([windows.rows[place] for place in places], self._forward)
         return Embedded(unit(np.array(vectors).reshape(len(places), self.width)), windows.owners[places])
 
-    def whole(self, texts: pa.Array) -> Vectors:
-        """The mean direction of each text's windows; zero if it has none."""
+    def whole(self, texts: pa.Array) -> Whole:
         vectors, owners = self.each_window(texts)
         totals = np.zeros((len(texts), self.width))
         if len(owners):
             present, firsts = np.unique(owners, return_index=True)
             totals[present] = np.add.reduceat(vectors, firsts, dtype=np.float64)
-        return unit(totals)
+        counts, noise = np.bincount(owners, minlength=len(texts)), np.full(len(texts), np.inf)
+        long = counts >= LONG_WINDOWS
+        agreement = np.square(totals[long] / counts[long, None]).sum(1).clip(1e-9, 1)
+        noise[long] = (1 - agreement) / agreement / (counts[long] - 1)
+        return Whole(unit(totals), noise)
 
 
 def _pooled(mode: str, states: Any, mask: Any) -> Any:

@@ -19,19 +19,22 @@ from curate.text.view import Columns, content_columns, strings_in
 _NGRAM = 13
 # A shorter line is a heading or one step of a sum. It still counts as part of its text.
 MIN_LINE_BYTES = 64
+_BLANK = r"\n\s*\n"
 
 
 def passages(batch: pa.RecordBatch, columns: Columns) -> tuple[pa.Array, I64]:
-    """Each turn or field by itself, and each longer line in it, with their rows. More context would dilute a leak."""
+    """Each turn or field, and each longer line and paragraph in it, with their rows. More would dilute a leak."""
     texts, owners = [to_arrow([])], [np.zeros(0, np.int64)]
     for name, rows in content_columns(batch, columns).items():
         whole, places = strings_in(batch.column(name).filter(to_arrow(rows)), system=True)
         places = np.flatnonzero(rows)[places]
-        lines, offsets = list_parts(pc.split_pattern(whole, "\n"))
-        counts = np.diff(offsets)
-        long = (to_numpy(pc.binary_length(lines)) >= MIN_LINE_BYTES) & np.repeat(counts > 1, counts)
-        texts += [whole, lines.filter(to_arrow(long))]
-        owners += [places, np.repeat(places, counts)[long]]
+        texts.append(whole)
+        owners.append(places)
+        for parts, offsets in map(list_parts, (pc.split_pattern(whole, "\n"), pc.split_pattern_regex(whole, _BLANK))):
+            counts = np.diff(offsets)
+            long = (to_numpy(pc.binary_length(parts)) >= MIN_LINE_BYTES) & np.repeat(counts > 1, counts)
+            texts.append(parts.filter(to_arrow(long)))
+            owners.append(np.repeat(places, counts)[long])
     return pa.concat_arrays([part.cast(pa.large_string()) for part in texts]), np.concatenate(owners)
 
 

@@ -1,6 +1,7 @@
-"""What the model stages share: settings, and the columns that they add."""
+"""What the model stages share: their settings, and the model."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -8,8 +9,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from curate.buffers import to_arrow
+from curate.models.embed import HEAD, MINILM, Embedder
 from curate.models.loading import Model, ModelName, check_model_settings
-from curate.schema import RESERVED, with_column
 from curate.settings import check_columns, check_flags, check_number, refuse
 from curate.stage import Stage
 from curate.text.view import Columns, check_text
@@ -44,14 +45,35 @@ class ModelStage(Stage):
         check_text(self, schema, self.columns)
 
 
-def check_embedding_settings(owner: Any) -> None:
-    check_number(owner, "threshold", high=1)
-    if not owner.threshold:
-        refuse(owner, "threshold", "above 0")
-    check_number(owner, "window", low=8, whole=True, optional=True)
-    if not isinstance(owner.prompt, str | None):
-        refuse(owner, "prompt", "a string, or None")
-    check_flags(owner, "annotate")
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingStage(ModelStage):
+    """Each subclass has a field `threshold`, a cosine."""
+
+    model: ModelName = MINILM
+    window: int | None = None
+    prompt: str | None = None
+    annotate: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number(self, "threshold", high=1)
+        if not vars(self)["threshold"]:
+            refuse(self, "threshold", "above 0")
+        check_number(self, "window", low=8, whole=True, optional=True)
+        if not isinstance(self.prompt, str | None):
+            refuse(self, "prompt", "a string, or None")
+        check_flags(self, "annotate")
+
+    @cached_property
+    def _model(self) -> Model:
+        return self._open(self.model, HEAD)
+
+    @cached_property
+    def _embedder(self) -> Embedder:
+        return Embedder(self._model, self.window, self.prompt)
+
+    def facts(self) -> dict[str, Any]:
+        return self._model.facts()
 
 
 def check_new_column(owner: object, name: str) -> None:
@@ -63,15 +85,3 @@ def check_new_column(owner: object, name: str) -> None:
 def only(values: Any, where: NDArray[np.bool_]) -> pa.Array:
     """Null elsewhere."""
     return to_arrow(values).take(pa.array(np.arange(len(where)), mask=~where))
-
-
-def reasons(**masks: NDArray[np.bool_]) -> pa.Array:
-    """For each row, the name of the first mask that holds it, or null."""
-    stacked = np.stack(list(masks.values()))
-    return only(to_arrow(list(masks)).take(to_arrow(stacked.argmax(0))), np.asarray(stacked.any(0)))
-
-
-def annotated(batch: pa.RecordBatch, prefix: str, **columns: pa.Array) -> pa.RecordBatch:
-    for name, values in columns.items():
-        batch = with_column(batch, f"{prefix}_{name}", values)
-    return batch.select(sorted(batch.schema.names, key=RESERVED.__contains__))

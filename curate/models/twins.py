@@ -19,11 +19,13 @@ from curate.deciders.twins import TWIN, with_twins
 from curate.engine.corpus import Corpus, Sections, Verdicts
 from curate.engine.shuffle import FILE, Shuffled, table_of, write_mail
 from curate.engine.spill import Spill
-from curate.models.embed import Vectors
+from curate.models.embed import Vectors, Whole
 from curate.models.neighbours import I64, Neighbours, trained_centres
 from curate.stage import ROW
 
-VECTOR, SIMILARITY, READABLE = "vector", "similarity", "readable"
+VECTOR, NOISE, SIMILARITY, READABLE, IS_COPY = "vector", "noise", "similarity", "readable", "is_copy"
+# Long twins must be this much closer than chance. The slack is for the rounding of equal vectors.
+OF_CHANCE, _SLACK = 0.5, 1e-5
 # Within a block all pairs are compared, and so they are in a corpus of up to EXACT_ROWS.
 BLOCK, EXACT_ROWS = 256, 20_000
 MAX_CELLS, SAMPLE_PER_CELL = 2048, 32
@@ -31,12 +33,17 @@ _COPIES = 6  # Of a span's vectors: its own, an earlier span's, and the index wi
 _KEPT = "kept.npy"
 
 
-def as_keys(vectors: Vectors) -> pa.RecordBatch:
-    return table_of(**{VECTOR: pa.FixedSizeListArray.from_arrays(to_arrow(vectors.ravel()), vectors.shape[1])})
+def as_keys(texts: Whole) -> pa.RecordBatch:
+    vectors = pa.FixedSizeListArray.from_arrays(to_arrow(texts.vectors.ravel()), texts.vectors.shape[1])
+    return table_of(**{VECTOR: vectors, NOISE: texts.noise})
 
 
 def _vectors(keys: Spill, rows: I64) -> Vectors:
-    return to_numpy(keys.take(rows).column(VECTOR).flatten()).reshape(len(rows), -1)
+    return to_numpy(keys.take(rows, [VECTOR]).column(VECTOR).flatten()).reshape(len(rows), -1)
+
+
+def _noise(keys: Spill, rows: I64) -> Any:
+    return to_numpy(keys.take(rows, [NOISE]).column(NOISE))
 
 
 def semantic_twins(corpus: Corpus, threshold: float, probes: int | None) -> Verdicts:
@@ -89,22 +96,37 @@ class _Search:
                 for number in range(len(blocks)):
                     look_in(index, number)
                 index = new_index()
+        copies = np.zeros(len(rows), bool)
         for number, block in enumerate(blocks):
             look_in(index, number)
-            self._settle(vectors[block], rows[block], readable[block], best[block], twins[block])
-            kept = readable[block] & (best[block] < self.threshold)
+            copies[block] = self._settle(vectors[block], rows[block], readable[block], best[block], twins[block])
+            kept = readable[block] & ~copies[block]
             index.add(vectors[block][kept], rows[block][kept], probes[number].cells[kept, 0])
-        kept = readable & (best < self.threshold)
+        kept = readable & ~copies
         np.save(folder / _KEPT, [rows[kept], np.concatenate([each.cells[:, 0] for each in probes])[kept]])
         similarity = np.where(np.isfinite(best), best, np.nan)
-        verdicts = table_of(**{ROW: rows, TWIN: twins, SIMILARITY: similarity, READABLE: readable})
+        verdicts = table_of(**{ROW: rows, TWIN: twins, SIMILARITY: similarity, READABLE: readable, IS_COPY: copies})
         return write_mail(folder / FILE, self.sections.send(verdicts, by=TWIN))
 
-    def _settle(self, vectors: Vectors, rows: I64, readable: Any, best: Any, twins: I64) -> None:
-        """Each row that is kept, in order, becomes the twin of the later ones in its block to which it is nearest."""
+    def _settle(self, vectors: Vectors, rows: I64, readable: Any, best: Any, twins: I64) -> Any:
+        """Each row that is kept, in order, becomes the twin of the later ones in its block to which it is nearest.
+
+        Returns which rows are copies.
+        """
+        noise, copies = _noise(self.keys, rows), np.zeros(len(rows), bool)
         wide = vectors.astype(np.float64)
         pairs = np.where(readable, (wide @ wide.T).round(6), -np.inf)
         for place in np.flatnonzero(readable).tolist():
-            if best[place] < self.threshold:
+            copies[place] = best[place] >= self.threshold and self._beats_chance(
+                best[place], noise[place], twins[place]
+            )
+            if not copies[place]:
                 closer = np.flatnonzero(pairs[place, place + 1 :] > best[place + 1 :]) + place + 1
                 best[closer], twins[closer] = pairs[place, closer], rows[place]
+        return copies
+
+    def _beats_chance(self, cosine: float, noise: float, twin: int) -> bool:
+        if math.isinf(noise):
+            return True
+        chance = (noise + _noise(self.keys, np.array([twin]))[0]) / 2
+        return bool(1 - cosine <= OF_CHANCE * chance + _SLACK)

@@ -17,8 +17,8 @@ from curate.engine.plan import READ, WRITE
 from curate.engine.run import Run
 from curate.engine.spill import read_batches
 from curate.redaction import scrubbed
-from curate.report.observed import BETWEEN_LABELS, FILE, TOKEN_COLUMNS, Observed, as_text
-from curate.schema import LINE, SOURCE, is_list
+from curate.report.observed import BETWEEN_LABELS, FILE, Observed, as_text
+from curate.schema import LINE, SOURCE, TOKEN_COLUMNS, is_list
 from curate.stage import CorpusStage
 
 _LOOK_UPS = 64

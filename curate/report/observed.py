@@ -15,11 +15,10 @@ from curate.distribution import Distribution
 from curate.io.parts import split_names
 from curate.ledger import EXAMPLES, Example, Ledger
 from curate.redaction import shortened
-from curate.schema import LINE, SOURCE, is_json, is_list, is_text, user_columns
+from curate.schema import LINE, SOURCE, TOKEN_COLUMNS, is_json, is_list, is_text, user_columns
 from curate.values import dump_json, to_values
 
 FILE = "observed.json"
-TOKEN_COLUMNS = ("input_ids", "prompt_ids", "chosen_ids", "rejected_ids", "completion_ids")
 _CONTENT = (("messages",), ("prompt", "chosen", "rejected", "completion"), ("text",))
 _MAX_CHARACTERS, _SHOWN_ALONE = 20_000, 2500  # A row that is compared with another may differ from it late.
 BETWEEN_LABELS = "\x1f"  # Of a class of several columns.

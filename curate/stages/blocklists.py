@@ -79,7 +79,7 @@ class WordBlocklistFilter(Stage):
         ledger.measure("matches", matches[~empty], high=self.max_matches, reason=BLOCKED_WORD)
         if self.annotate:
             reasons = flagged({NO_TEXT: empty, BLOCKED_WORD: blocked}, ledger)
-            return annotated(batch, blocklist_reason=reasons, blocklist_matches=matches, blocklist_entry=entries)
+            return annotated(self, batch, blocklist_reason=reasons, blocklist_matches=matches, blocklist_entry=entries)
         batch = ledger.drop(batch, blocked, BLOCKED_WORD, entry=entries, matches=matches, limit=self.max_matches)
         return ledger.drop(batch, empty[~blocked], NO_TEXT)
 
@@ -145,7 +145,7 @@ class DomainBlocklistFilter(Stage):
             missing = np.zeros(len(batch), bool)
         if self.annotate:
             reasons = flagged({NO_URL: missing, BLOCKED_DOMAIN: blocked}, ledger)
-            return annotated(batch, domain_reason=reasons, domain_entry=entries)
+            return annotated(self, batch, domain_reason=reasons, domain_entry=entries)
         batch = ledger.drop(batch, blocked, BLOCKED_DOMAIN, entry=entries, host=hosts)
         return ledger.drop(batch, missing[~blocked], NO_URL)
 

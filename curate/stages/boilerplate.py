@@ -14,15 +14,15 @@ from curate.deciders.shares import mixed
 from curate.engine.corpus import Corpus, Verdicts
 from curate.engine.shuffle import table_of
 from curate.ledger import Ledger
-from curate.schema import RESERVED, with_column
 from curate.settings import check_choice, check_columns, check_flags, check_number
 from curate.stage import ROW, CorpusStage
 from curate.text.editing import EMPTIED, IDENTICAL, check_editable, made_identical
 from curate.text.loose_strings import loose_strings, with_strings
 from curate.text.passages import Passages, passages_of, without
 from curate.text.rules import share
+from curate.text.verdicts import annotated, flagged
 from curate.text.view import NO_TEXT, Columns, check_text, lacks_text, pieces_of, with_text
-from curate_kernels.cpu.compiled import F64, I64
+from curate_kernels.cpu.compiled import I64
 from curate_kernels.cpu.repetition import leaders_of
 from curate_kernels.cpu.text import Text, sums
 
@@ -106,10 +106,10 @@ class BoilerplateRemover(CorpusStage):
             EMPTIED: emptied,
             IDENTICAL: made_identical(batch, edited),
         }
-        failed = np.select(list(failures.values()), range(len(failures)), -1)
         if self.annotate:
-            ledger.count("flagged", int((failed >= 0).sum()))
-            return _annotated(batch, list(failures), failed, lines, share(removed, characters))
+            measures = {"boilerplate_lines": lines, "boilerplate_share": share(removed, characters)}
+            return annotated(self, batch, boilerplate_reason=flagged(failures, ledger), **measures)
+        failed = np.select(list(failures.values()), range(len(failures)), -1)
         for number, reason in enumerate(failures):
             rows = np.flatnonzero(failed == number)
             ledger.record(batch, rows, reason, lines=lines[rows], most_repeats=most[rows], min_rows=self.min_rows)
@@ -117,10 +117,3 @@ class BoilerplateRemover(CorpusStage):
         for name, values in (("rows_edited", lines > 0), ("lines_removed", lines), ("characters_removed", removed)):
             ledger.count(name, int(values[kept].sum()))
         return edited if kept.all() else edited.filter(to_arrow(kept))
-
-
-def _annotated(batch: pa.RecordBatch, reasons: list[str], failed: I64, lines: I64, shares: F64) -> pa.RecordBatch:
-    named = pa.concat_arrays([pa.nulls(1, pa.string()), to_arrow(reasons)]).take(to_arrow(failed + 1))
-    for name, values in (("reason", named), ("lines", to_arrow(lines)), ("share", to_arrow(shares))):
-        batch = with_column(batch, f"boilerplate_{name}", values)
-    return batch.select(sorted(batch.schema.names, key=RESERVED.__contains__))

@@ -17,11 +17,12 @@ from curate.errors import SettingError
 from curate.ledger import Ledger
 from curate.models.classify import ACTIVATIONS, COMBINERS, HEAD, Classifier
 from curate.models.loading import Model, ModelName
-from curate.models.stage import ModelStage, annotated, check_new_column, only, reasons
+from curate.models.stage import ModelStage, check_new_column, only
 from curate.models.top_share import SCORE, top_share
 from curate.schema import with_column
 from curate.settings import as_names, check_choice, check_flags, check_number, check_order, refuse
 from curate.stage import CorpusStage
+from curate.text.verdicts import annotated, flagged
 from curate.text.view import NO_TEXT, row_texts
 
 TOXIC_BERT = "unitary/toxic-bert"
@@ -78,8 +79,8 @@ class _Classifying(ModelStage):
         masks = {NO_TEXT: empty} | {reason: mask for reason, (mask, _) in failing.items()}
         failed = np.logical_or.reduce(list(masks.values()))
         if self.annotate:
-            ledger.count("flagged", int(failed.sum()))
-            return annotated(batch, self.prefix, reason=reasons(**masks), score=only(scores, ~empty))
+            columns = {f"{self.prefix}_reason": flagged(masks, ledger), f"{self.prefix}_score": only(scores, ~empty)}
+            return annotated(self, batch, **columns)
         ledger.record(batch, np.flatnonzero(empty), NO_TEXT)
         for reason, (mask, limit) in failing.items():
             ledger.record(batch, np.flatnonzero(mask & ~empty), reason, score=scores[mask & ~empty], limit=limit)

@@ -16,6 +16,7 @@ from curate.row_keys import check_tokenised, hash_columns, hash_labels, numbers_
 from curate.schema import RESERVED, require_columns
 from curate.settings import check_choice, check_columns, check_flags, refuse
 from curate.stage import Stage
+from curate.text.verdicts import annotated
 from curate.text.view import Columns, check_text, lacks_text, pieces_of, row_texts
 from curate.values import to_values
 from curate_kernels.cpu.compiled import F64
@@ -38,20 +39,12 @@ class _Scorer(Stage):
     @abstractmethod
     def _scores(self, batch: pa.RecordBatch) -> F64: ...
 
-    def _check_unused(self, schema: pa.Schema) -> None:
-        if self.column in schema.names:
-            raise SchemaError(
-                f"{type(self).__name__} would replace the column {self.column!r}. Pass another name as column=."
-            )
-
     def process(self, batch: pa.RecordBatch, ledger: Ledger) -> pa.RecordBatch:
-        self._check_unused(batch.schema)
         scores = self._scores(batch)
         ledger.measure(self.column, scores)
         ledger.count("unscored", int(np.isnan(scores).sum()))
         values = pc.if_else(to_arrow(np.isnan(scores)), pa.nulls(len(batch), pa.float64()), to_arrow(scores))
-        batch = batch.append_column(self.column, values)
-        return batch.select(sorted(batch.schema.names, key=RESERVED.__contains__))
+        return annotated(self, batch, **{self.column: values})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +62,6 @@ class LengthDifficultyScorer(_Scorer):
             refuse(self, "columns", "None when unit is 'tokens', which counts the ids of the whole row")
 
     def check(self, schema: pa.Schema) -> None:
-        self._check_unused(schema)
         if self.unit == "tokens":
             check_tokenised(self, schema, "pass unit='words'")
         else:
@@ -112,7 +104,6 @@ class ColumnDifficultyScorer(_Scorer):
             refuse(self, "higher_is_easier", "False when levels give the order")
 
     def check(self, schema: pa.Schema) -> None:
-        self._check_unused(schema)
         require_columns(self, schema, [self.by])
 
     def _scores(self, batch: pa.RecordBatch) -> F64:

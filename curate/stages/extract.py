@@ -69,7 +69,7 @@ class MainContentExtractor(Stage):
                 places = np.arange(len(batch)) + failed * len(batch)
                 both = pa.concat_tables(map(pa.table, (edited, batch)), promote_options="permissive")
                 [edited] = both.take(to_arrow(places)).combine_chunks().to_batches()
-            return annotated(edited, extract_reason=flagged(failures, ledger))
+            return annotated(self, edited, extract_reason=flagged(failures, ledger))
         left = failed.copy()
         for reason, mask in failures.items():
             rows = np.flatnonzero(mask & left)

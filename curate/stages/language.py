@@ -76,10 +76,12 @@ class LanguageFilter(Stage):
         ledger.measure("language_score", scores[wanted], low=self.min_score, reason=UNSURE)
         other, unsure = ~empty & ~wanted, wanted & (scores < (self.min_score or 0))
         if self.annotate:
-            batch = annotated(batch, language=found, language_score=scores)
+            batch = annotated(self, batch, language=found, language_score=scores)
             if self.languages is None and self.min_score is None:
                 return batch
-            return annotated(batch, language_reason=flagged({NO_TEXT: empty, OTHER: other, UNSURE: unsure}, ledger))
+            return annotated(
+                self, batch, language_reason=flagged({NO_TEXT: empty, OTHER: other, UNSURE: unsure}, ledger)
+            )
         ledger.record(batch, np.flatnonzero(empty), NO_TEXT)
         for reason, mask, limit in ((OTHER, other, {}), (UNSURE, unsure, {"limit": self.min_score})):
             rows = np.flatnonzero(mask)

@@ -15,9 +15,10 @@ from curate.models.loading import Model, ModelName
 from curate.models.stage import ModelStage, check_new_column, only
 from curate.models.surprise import HEAD, Targets, check_causal, mean_losses
 from curate.models.windows import token_ids, window_length
-from curate.schema import ORIGIN, RESERVED, is_json, is_list, with_column
+from curate.schema import ORIGIN, is_json, is_list, with_column
 from curate.settings import check_number, refuse
 from curate.stages.tokenize import Tokenize
+from curate.text.verdicts import annotated
 from curate.text.view import row_texts
 from curate.tokens import load_tokenizer
 from curate.tokens.chat_rows import kind_of
@@ -91,8 +92,7 @@ class PerplexityDifficultyScorer(ModelStage):
         ledger.count("scored in windows", sum(len(ids) > window for ids, _ in rows))
         ledger.count("not scored", int(np.isnan(scores).sum()))
         ledger.measure(self.column, scores)
-        batch = with_column(batch, self.column, only(scores, ~np.isnan(scores)))
-        return batch.select(sorted(batch.schema.names, key=RESERVED.__contains__))
+        return annotated(self, batch, **{self.column: only(scores, ~np.isnan(scores))})
 
     def _is_chat(self, batch: pa.RecordBatch) -> Any:
         names = [f.name for f in batch.schema if f.name in MESSAGE_COLUMNS and (is_list(f.type) or is_json(f.type))]

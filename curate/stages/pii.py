@@ -21,15 +21,15 @@ from curate.pii.context import NAMED, STRUCTURED
 from curate.pii.finder import Finder, Found, Strings
 from curate.pii.leaves import Leaves, is_searched
 from curate.pii.rewrite import Secret, mask, rewritten
-from curate.schema import RENDERED, RESERVED, require_columns, user_columns, with_column
+from curate.schema import RENDERED, RESERVED, TOKEN_COLUMNS, require_columns, user_columns, with_column
 from curate.settings import as_names, check_choice, check_columns, check_flags, refuse
 from curate.stage import Stage
 from curate.text.editing import IDENTICAL, made_identical
+from curate.text.verdicts import annotated, flagged
 from curate.text.view import Columns
 from curate_kernels.cpu.compiled import I64
 
 PII = "pii"
-_TOKEN_COLUMNS = frozenset({"input_ids", "prompt_ids", "chosen_ids", "rejected_ids", "completion_ids"})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,7 +126,7 @@ class PiiRedactor(Stage):
     def _check_copies(self, schema: pa.Schema) -> None:
         if self.annotate:
             return
-        if _TOKEN_COLUMNS & set(schema.names):
+        if set(TOKEN_COLUMNS) & set(schema.names):
             raise SchemaError("PiiRedactor works on text, and token ids would keep the values. Put it before Tokenize.")
         named = as_names(self.columns)
         rendered = "text" in schema.names and schema.field("text").metadata == RENDERED
@@ -171,12 +171,8 @@ class PiiRedactor(Stage):
         ledger.measure("pii_values", total, high=0, reason=PII)
         if not self.annotate:
             return ledger.drop(batch, total > 0, PII, pii_values=total, **counts)
-        ledger.count("flagged", int((total > 0).sum()))
-        reasons = pa.concat_arrays([pa.nulls(1, pa.string()), to_arrow([PII])]).take(to_arrow(np.sign(total)))
-        batch = with_column(batch, "pii_reason", reasons)
-        for kind, values in counts.items():
-            batch = with_column(batch, f"pii_{kind}", to_arrow(values))
-        return batch.select(sorted(batch.schema.names, key=RESERVED.__contains__))
+        columns = {f"pii_{kind}": values for kind, values in counts.items()}
+        return annotated(self, batch, pii_reason=flagged({PII: total > 0}, ledger), **columns)
 
     def scrubber(self) -> Callable[[pa.Array], pa.Array] | None:
         return None if self.annotate else self._scrub

@@ -67,5 +67,7 @@ class TextRepairer(Stage):
         empty, identical = lacks_text(batch, self.columns), made_identical(batch, edited)
         if self.annotate:
             reasons = flagged({NO_TEXT: empty, IDENTICAL: identical}, ledger)
-            return annotated(batch, repair_reason=reasons, **{f"repair_{name}": rows for name, rows in changes.items()})
+            return annotated(
+                self, batch, repair_reason=reasons, **{f"repair_{name}": rows for name, rows in changes.items()}
+            )
         return ledger.drop(ledger.drop(edited, empty, NO_TEXT), identical[~empty], IDENTICAL)

@@ -10,9 +10,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from curate.buffers import constant, offsets_of, take, to_arrow, to_numpy
+from curate.buffers import offsets_of, take, to_arrow, to_numpy
 from curate.deciders.quotas import COPIES, COPY, CUTOFF, QUOTA, RANK, TOTAL, WEIGHT, Classes, census, filled
 from curate.deciders.shares import CLASS, PLACE
 from curate.engine.corpus import Corpus, Verdicts
@@ -21,9 +20,10 @@ from curate.errors import CurateError, SchemaError, SettingError
 from curate.io.parts import DEFAULT_SPLIT, split_names, split_order
 from curate.ledger import Ledger, origin_of
 from curate.row_keys import check_tokenised, hash_columns, hash_labels, hash_origins, numbers_in, token_counts
-from curate.schema import RESERVED, SPLIT, require_columns, with_column
+from curate.schema import SPLIT, require_columns, reserved_last, with_column
 from curate.settings import as_names, check_columns, check_flags, check_number, refuse
 from curate.stage import CorpusStage
+from curate.text.verdicts import annotated, flagged
 from curate.values import to_rows
 from curate_kernels.cpu.compiled import F64, I64, U64
 
@@ -78,9 +78,7 @@ class _QuotaStage(CorpusStage):
         ledger.count("in_other_splits", int((to_numpy(verdicts.column(QUOTA)) < 0).sum()))
         if not self.annotate:
             return ledger.drop(batch, unwanted, self.reason, **detail)
-        ledger.count("flagged", int(unwanted.sum()))
-        reasons = pc.if_else(to_arrow(unwanted), constant(self.reason, len(batch)), pa.nulls(len(batch), pa.string()))
-        return _adding(batch, f"{self.prefix}_reason", reasons)
+        return annotated(self, batch, **{f"{self.prefix}_reason": flagged({self.reason: unwanted}, ledger)})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -268,17 +266,13 @@ class ClassBalancer(_QuotaStage):
         if not self.oversample:
             return batch
         if self.annotate:
-            return _adding(batch, "balance_copies", to_arrow(copies))
+            return annotated(self, batch, balance_copies=copies)
         copies = copies[copies > 0]
         rows = np.repeat(np.arange(len(batch)), copies)
-        return _adding(take(batch, rows), COPY, to_arrow(np.arange(len(rows)) - offsets_of(copies)[rows]))
+        numbers = to_arrow(np.arange(len(rows)) - offsets_of(copies)[rows])
+        return reserved_last(with_column(take(batch, rows), COPY, numbers))
 
 
 def _exact(share: float) -> Fraction:
     """0.29 of 100 is 29, though the product of the floats is less."""
     return Fraction(float(share)).limit_denominator(10**12)
-
-
-def _adding(batch: pa.RecordBatch, name: str, values: pa.Array) -> pa.RecordBatch:
-    batch = with_column(batch, name, values)
-    return batch.select(sorted(batch.schema.names, key=RESERVED.__contains__))

@@ -12,11 +12,10 @@ from curate.buffers import to_arrow
 from curate.leaks.benchmarks import matched_text, named_benchmarks, read_benchmarks
 from curate.leaks.fields import Fields
 from curate.ledger import Ledger
-from curate.models.embed import HEAD, MINILM, Embedder
 from curate.models.leaks import LeakIndex
-from curate.models.loading import Model, ModelName
-from curate.models.stage import ModelStage, annotated, check_embedding_settings, only, reasons
+from curate.models.stage import EmbeddingStage, only
 from curate.schema import LINE, SOURCE
+from curate.text.verdicts import annotated, flagged
 from curate.text.view import NO_TEXT, Columns, lacks_text
 
 REASON = "semantically_contaminated"
@@ -24,8 +23,8 @@ _DETAIL = {"benchmark": "benchmark", "item_source": SOURCE, "item_line": LINE, "
 
 
 @dataclass(frozen=True)
-class SemanticDecontaminator(ModelStage):
-    """Drop each row with a turn, field or line whose cosine with a benchmark item's field reaches `threshold`.
+class SemanticDecontaminator(EmbeddingStage):
+    """Drop each row with a turn, field, paragraph or line whose cosine with an item's field reaches `threshold`.
 
     `benchmarks` and `fields` are as for `NGramDecontaminator`.
     """
@@ -34,19 +33,10 @@ class SemanticDecontaminator(ModelStage):
     _: KW_ONLY
     threshold: float = 0.82
     fields: Columns | Mapping[str, str | Sequence[str]] = None
-    model: ModelName = MINILM
-    window: int | None = None
-    prompt: str | None = None
-    annotate: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_embedding_settings(self)
         object.__setattr__(self, "benchmarks", named_benchmarks(self))
-
-    @cached_property
-    def _model(self) -> Model:
-        return self._open(self.model, HEAD)
 
     @cached_property
     def _fields(self) -> dict[str, Fields]:
@@ -54,10 +44,7 @@ class SemanticDecontaminator(ModelStage):
 
     @cached_property
     def _index(self) -> LeakIndex:
-        return LeakIndex(self._fields, Embedder(self._model, self.window, self.prompt))
-
-    def facts(self) -> dict[str, Any]:
-        return self._model.facts()
+        return LeakIndex(self._fields, self._embedder)
 
     def check(self, schema: pa.Schema) -> None:
         super().check(schema)
@@ -73,9 +60,9 @@ class SemanticDecontaminator(ModelStage):
         for counted in items["benchmark"].filter(to_arrow(leaks)).value_counts().to_pylist():
             ledger.count(f"in {counted['values']}", counted["counts"])
         if self.annotate:
-            ledger.count("flagged", int((leaks | empty).sum()))
-            columns = {name: only(values, compared) for name, values in detail.items()}
-            return annotated(batch, "semantic_leak", reason=reasons(**{NO_TEXT: empty, REASON: leaks}), **columns)
+            columns = {f"semantic_leak_{name}": only(values, compared) for name, values in detail.items()}
+            reasons = flagged({NO_TEXT: empty, REASON: leaks}, ledger)
+            return annotated(self, batch, semantic_leak_reason=reasons, **columns)
         ledger.record(batch, np.flatnonzero(empty), NO_TEXT)
         ledger.drop(batch, leaks, REASON, **detail)
         return batch.filter(to_arrow(~leaks & ~empty))

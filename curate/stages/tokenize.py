@@ -16,7 +16,7 @@ from curate.chat.drops import Drops
 from curate.chat.names import MESSAGE_COLUMNS
 from curate.errors import SchemaError, SettingError
 from curate.ledger import Ledger, origin_of
-from curate.schema import RENDERED, RESERVED, is_json, is_list, is_text, require_columns, user_columns
+from curate.schema import RENDERED, is_json, is_list, is_text, require_columns, reserved_last, user_columns
 from curate.settings import check_choice, check_number, refuse
 from curate.stage import Stage
 from curate.tokens import Tokenizer, load_tokenizer
@@ -124,7 +124,7 @@ class Tokenize(Stage):
         for name in _OUTPUTS:
             if name in tokens.schema.names:
                 result = result.append_column(name, tokens.column(name))
-        return result.select(sorted(result.schema.names, key=RESERVED.__contains__))
+        return reserved_last(result)
 
     def _measure(self, lengths: NDArray[Any], ledger: Ledger) -> None:
         ledger.measure("token_count", lengths, high=self.max_length, reason="too_long" if self.max_length else None)

@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from curate.buffers import to_arrow
 from curate.ledger import Ledger
-from curate.schema import RESERVED, with_column
 from curate.settings import check_columns, check_flags
 from curate.stage import Stage
+from curate.text.verdicts import annotated
 from curate.text.view import NO_TEXT, Columns, check_text, lacks_text, pieces_of, row_texts
 from curate_kernels.cpu.compiled import F64, Bools
 from curate_kernels.cpu.text import Text
@@ -101,10 +101,8 @@ class RuleFilter(Stage):
             return (batch if passed.all() else batch.filter(to_arrow(passed))), passed
         ledger.count("flagged", int((~passed).sum()))
         reasons = to_arrow([NO_TEXT, *(rule.reason for rule in rules)]).take(_with_nulls(verdicts, passed))
-        batch = with_column(batch, f"{self.prefix}_reason", reasons)
-        for name, values in measures.items():
-            batch = with_column(batch, f"{self.prefix}_{name}", _with_nulls(values, np.isnan(values)))
-        return batch.select(sorted(batch.schema.names, key=RESERVED.__contains__)), passed
+        columns = {f"{self.prefix}_{name}": _with_nulls(values, np.isnan(values)) for name, values in measures.items()}
+        return annotated(self, batch, **{f"{self.prefix}_reason": reasons}, **columns), passed
 
 
 def _with_nulls(values: Any, missing: Bools) -> pa.Array:

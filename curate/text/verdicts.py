@@ -8,8 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from curate.buffers import to_arrow
+from curate.errors import SchemaError
 from curate.ledger import Ledger
-from curate.schema import RESERVED, with_column
+from curate.schema import reserved_last
 from curate_kernels.cpu.compiled import I64, Bools
 
 
@@ -26,7 +27,18 @@ def flagged(failures: Mapping[str, Bools], ledger: Ledger) -> pa.Array:
     return picked(to_arrow(list(failures)), np.where(masks.any(axis=0), masks.argmax(axis=0), -1))
 
 
-def annotated(batch: pa.RecordBatch, **columns: Any) -> pa.RecordBatch:
+def annotated(stage: object, batch: pa.RecordBatch, /, **columns: Any) -> pa.RecordBatch:
+    """Replacing a column would lose the user's values, or the flags of an earlier stage of the same kind."""
     for name, values in columns.items():
-        batch = with_column(batch, name, to_arrow(values))
-    return batch.select(sorted(batch.schema.names, key=RESERVED.__contains__))
+        if name in batch.schema.names:
+            setting = next((setting for setting in ("prefix", "column") if _sets(stage, setting, name)), None)
+            advice = f"Pass another name as {setting}=." if setting else "Rename or remove it first, with Map."
+            raise SchemaError(f"{type(stage).__name__} would replace the column {name!r}. {advice}")
+        batch = batch.append_column(name, to_arrow(values))
+    return reserved_last(batch)
+
+
+def _sets(stage: object, setting: str, name: str) -> bool:
+    """Whether the name comes from this setting of the instance."""
+    value = vars(stage).get(setting)
+    return isinstance(value, str) and name.startswith(value)

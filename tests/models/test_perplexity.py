@@ -96,3 +96,8 @@ def test_a_model_that_sees_ahead_is_refused(encoder, tmp_path):
     for folder, message in ((encoder, "no weights for"), (masked, "not a causal language model")):
         with pytest.raises(CurateError, match=message):
             PerplexityDifficultyScorer(folder)(sentences(2))
+
+
+def test_an_earlier_difficulty_is_not_replaced(language_model):
+    with pytest.raises(CurateError, match=r"would replace the column 'difficulty'.* as column="):
+        PerplexityDifficultyScorer(language_model)([{"text": "w1 w2", "difficulty": "hard"}])

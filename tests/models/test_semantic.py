@@ -2,6 +2,7 @@
 
 import json
 import random
+import textwrap
 
 import numpy as np
 import pyarrow as pa
@@ -58,7 +59,7 @@ def by_line(dropped):
 @pytest.mark.parametrize("pooling", POOLS)
 def test_pooling_follows_the_models_config(tmp_path, pooling):
     folder, texts = tiny_models.encoder(tmp_path, pooling), sentences(12)
-    found = Embedder(Model(folder, HEAD), None, "w7 w8 ").whole(pa.array(texts))
+    found = Embedder(Model(folder, HEAD), None, "w7 w8 ").whole(pa.array(texts)).vectors
     assert found == pytest.approx(embedded(folder, [f"w7 w8 {text}" for text in texts], pooling), abs=1e-4)
 
 
@@ -66,6 +67,17 @@ def test_a_module_that_would_be_skipped_is_refused(tmp_path):
     folder = tiny_models.encoder(tmp_path, "cls_token", modules=("Pooling", "Dense"))
     with pytest.raises(CurateError, match="Dense is not supported"):
         SemanticDeduplicator(model=folder)(sentences(2))
+
+
+def test_long_texts_are_not_twins_just_because_their_means_are_alike(tmp_path, monkeypatch):
+    encoder = tiny_models.encoder(tmp_path, hidden_size=128, initializer_range=0.02)  # Spread in many directions.
+    monkeypatch.setattr(twins, "BLOCK", 4)
+    rng = random.Random(0)
+    texts = [" ".join(rng.choices(WORDS, k=1500)) for _ in range(6)]
+    rows = SemanticDeduplicator(model=encoder, annotate=True)([*texts, edited(texts[1], rng), texts[5]])
+    assert all(row["semantic_similarity"] > 0.95 for row in rows[1:])
+    assert [row["semantic_reason"] for row in rows] == [None] * 6 + ["semantic_duplicate"] * 2
+    assert [row["semantic_twin_line"] for row in rows[6:]] == [2, 6]
 
 
 def test_the_end_of_a_long_text_counts(encoder):
@@ -123,6 +135,13 @@ def test_texts_that_the_model_cannot_read_are_not_twins(encoder):
     assert [row["semantic_reason"] for row in noted] == [None, None, None, "no_text", None, "semantic_duplicate"]
     assert [(row["semantic_similarity"], row["semantic_twin_line"]) for row in noted] == [(None, None)] * 5 + [(1, 5)]
     assert SemanticDeduplicator(model=encoder)(rows) == [*rows[:3], rows[4]]
+
+
+def test_a_leak_that_is_wrapped_over_lines_is_found_in_a_long_document(encoder):
+    item, *others = sentences(5, 28, 28)
+    page = "\r\n\r\n".join(textwrap.fill(text, 40) for text in (*others[:2], item, *others[2:]))
+    stage = SemanticDecontaminator([{"question": item}], model=encoder, threshold=0.9999)
+    assert stage([page, others[0]]) == [others[0]]
 
 
 def test_leaks_are_those_of_comparing_every_pair(encoder):

@@ -37,7 +37,7 @@ def test_a_column(values, options, expected):
         (lambda: ColumnDifficultyScorer("level"), "line 2: .* needs a number in 'level', not 'hard'"),
         (lambda: ColumnDifficultyScorer("level", levels=["1"]), "line 2: 'level' is 'hard', which is not in"),
         (lambda: ColumnDifficultyScorer("level", levels=["a", "a"]), "different labels"),
-        (lambda: ColumnDifficultyScorer("level", column="text"), "would replace"),
+        (lambda: LengthDifficultyScorer(column="text"), "would replace"),
         (lambda: ColumnDifficultyScorer("nope"), "needs a column 'nope'"),
         (lambda: LengthDifficultyScorer(unit="tokens"), "put Tokenize before it"),
         (lambda: LengthDifficultyScorer(unit="tokens", columns="text"), "columns must be None"),
