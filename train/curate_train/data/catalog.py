@@ -3,10 +3,10 @@
 Orders deal in references: a source's number in the high bits, and the row's number in the low ones.
 """
 
+import hashlib
 import tempfile
 from collections import OrderedDict
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -47,7 +47,7 @@ class Shelf:
         self.first_pieces = offsets_of(self.strides)
         self.block_of = np.repeat(np.arange(len(sizes)), self.strides)
         self.piece_sizes = (sizes // self.strides)[self.block_of]
-        self._values: dict[int, tuple[Measure, NDArray[np.float64]]] = {}
+        self.measured: dict[Measure, NDArray[np.float64]] = {}
 
     def rows_of(self, piece: int) -> Refs:
         block = self.block_of[piece]
@@ -62,14 +62,14 @@ class Shelf:
 
     def values(self, measure: Measure) -> NDArray[np.float64]:
         """One number for each row: found in one pass, and kept in a mapped file."""
-        if id(measure) not in self._values:
+        if measure not in self.measured:
             columns = measure.columns(self.split.schema, self.split.name)
             with tempfile.TemporaryFile() as file:
                 for block in self.split.blocks:
                     file.write(measure.of(block.read(columns)).astype(np.float64).tobytes())
                 file.flush()
-                self._values[id(measure)] = measure, np.asarray(np.memmap(file, np.float64, "r"))
-        return self._values[id(measure)][1]
+                self.measured[measure] = np.asarray(np.memmap(file, np.float64, "r"))
+        return self.measured[measure]
 
 
 class Catalog:
@@ -95,6 +95,14 @@ class Catalog:
             shelf = self.shelves[number]
             values[places] = shelf.values(measure)[refs[places] - shelf.first_ref]
         return values
+
+    def digest(self, measure: Measure) -> str:
+        """Of the values that have been asked for."""
+        digest = hashlib.sha256()
+        for shelf in self.shelves:
+            if measure in shelf.measured:
+                digest.update(shelf.measured[measure].data)
+        return digest.hexdigest()
 
     def schema(self) -> pa.Schema:
         schemas = [shelf.split.schema for shelf in self.shelves]
@@ -155,7 +163,7 @@ def _is_packed(schema: pa.Schema) -> bool:
     return is_list(schema.field(ORIGIN[1]).type)
 
 
-def _as_packs(rows: pa.RecordBatch) -> Any:
+def _as_packs(rows: pa.RecordBatch) -> pa.RecordBatch:
     """Beside packs, a plain row is a pack of one."""
     for name in () if _is_packed(rows.schema) else ORIGIN:
         rows = with_column(rows, name, lists(to_arrow(rows.column(name)), np.arange(len(rows) + 1)))

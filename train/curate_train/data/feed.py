@@ -89,7 +89,7 @@ def open_feed(
 
 class Feed:
     def __init__(self, order: Order, layout: Layout) -> None:
-        self._order, self.layout = order, layout
+        self.order, self.layout = order, layout
         self.schema = order.catalog.schema()
         self.vocabularies = order.catalog.vocabularies
         self.fingerprint = hashlib.sha256(json.dumps(order.identity).encode()).hexdigest()
@@ -102,7 +102,7 @@ class Feed:
         return self.steps_in(0)
 
     def steps_in(self, epoch: int) -> int:
-        return -(-self._order.total(epoch) // self.layout.step_rows)
+        return -(-self.order.total(epoch) // self.layout.step_rows)
 
     def total_steps(self, num_epochs: int) -> int:
         return sum(map(self.steps_in, range(num_epochs)))
@@ -150,13 +150,13 @@ class Feed:
                 yield from run
 
     def _read(self, start: Position, first: int, every: int) -> Iterator[list[tuple[Step, Position]]]:
-        layout, catalog = self.layout, self._order.catalog
+        layout, catalog = self.layout, self.order.catalog
         reader, number = Reader(catalog, self.schema), 0
         widest = max(shelf.size // shelf.rows + 1 for shelf in catalog.shelves)
         together = max(1, min(_AHEAD_ROWS, _AHEAD_BYTES // widest) // (layout.batch_size * layout.accumulation))
         for epoch in count(start.epoch):
             row = start.row if epoch == start.epoch else 0
-            for refs, last in _runs(self._order.chunks(epoch), row, together * layout.step_rows):
+            for refs, last in _runs(self.order.chunks(epoch), row, together * layout.step_rows):
                 refs = np.pad(refs, (0, -len(refs) % layout.step_rows), constant_values=HOLE)
                 own = refs.reshape(-1, layout.accumulation, layout.world_size, layout.batch_size)[:, :, layout.rank]
                 real = (own != HOLE) & ((number + np.arange(len(own))) % every == first)[:, None, None]
@@ -171,7 +171,10 @@ class Feed:
                 yield run
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_open": weakref.WeakSet()}
+        return {**vars(self), "_open": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _open=weakref.WeakSet())
 
 
 def _runs(chunks: Iterator[Refs], skip: int, size: int) -> Iterator[tuple[Refs, bool]]:

@@ -9,12 +9,10 @@ from numpy.typing import NDArray
 
 from curate.buffers import list_parts, offsets_of, to_numpy
 from curate.errors import SchemaError
-from curate.ledger import origin_of
-from curate.pipeline import Pipeline
+from curate.ledger import Ledger, origin_of
 from curate.row_keys import numbers_in
 from curate.schema import ORIGIN, SOURCE, is_list, user_columns
 from curate.stage import Stage
-from curate.values import concat
 from curate_train.data.sequences import IDS, SEQ_LENS
 
 _PROMPT, _REPLIES, _REAL = "prompt_ids", ("chosen_ids", "rejected_ids", "completion_ids"), "attention_mask"
@@ -65,7 +63,7 @@ def _count(rows: pa.RecordBatch, name: str, add: bool = False) -> NDArray[np.int
 
 
 @dataclass(frozen=True)
-class DifficultyColumn:
+class Difficulty:
     column: str
 
     def columns(self, schema: pa.Schema, name: str) -> list[str]:
@@ -78,10 +76,14 @@ class DifficultyColumn:
         return [self.column, *ORIGIN]
 
     def of(self, rows: pa.RecordBatch) -> NDArray[np.float64]:
-        return numbers_in(self, rows, self.column)
+        try:
+            return numbers_in(self, rows, self.column)
+        except SchemaError as error:
+            advice = "CurriculumIterator takes labels through ColumnDifficultyScorer(by, levels=)."
+            raise SchemaError(f"{error} {advice}") from None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Scored:
     stage: Stage
     column: str
@@ -91,10 +93,10 @@ class Scored:
 
     def of(self, rows: pa.RecordBatch) -> NDArray[np.float64]:
         rows = rows.select([name for name in rows.schema.names if name != self.column])
-        scored = Pipeline(pa.table(rows), [self.stage]).collect()
+        scored = self.stage.process(rows, Ledger(type(self.stage).__name__))
         if len(scored) != len(rows) or self.column not in scored.schema.names:
             raise SchemaError(
                 f"{origin_of(rows, 0)}, or soon after: to give difficulties, {type(self.stage).__name__} must keep "
                 f"every row and add the column {self.column!r}."
             )
-        return numbers_in(self.stage, concat(scored.to_batches()), self.column)
+        return numbers_in(self.stage, scored, self.column)

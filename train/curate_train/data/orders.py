@@ -17,7 +17,7 @@ HOLE = -1
 
 
 class Order(ABC):
-    def __init__(self, catalog: Catalog, identity: list[object]) -> None:
+    def __init__(self, catalog: Catalog, identity: Sequence[object]) -> None:
         """`identity` is JSON for all that decides the order."""
         self.catalog, self.identity = catalog, identity
         self._totals: dict[tuple[int, bool], int] = {}

@@ -104,9 +104,8 @@ def _in_folder(path: str, split: str, name: str, folder: TemporaryOutput | None 
     with ThreadPoolExecutor(8) as pool:  # In a store, each footer is a round trip.
         blocks = [block for part in pool.map(_row_groups, *zip(*files, strict=True)) for block in part]
     digest = hashlib.sha256("".join(entry["sha256"] for entry in entries).encode()).hexdigest()
-    # Stages that score with a model note its vocabulary too, but write no ids.
-    facts = [stage["facts"] for stage in output.manifest["stages"] if stage["name"].startswith("Tokenize")]
-    return Split(name, schema, blocks, digest, facts[-1].get("vocabulary_sha256") if facts else None, folder)
+    vocabularies = (stage["facts"].get("vocabulary_sha256") for stage in reversed(output.manifest["stages"]))
+    return Split(name, schema, blocks, digest, next(filter(None, vocabularies), None), folder)
 
 
 @contextmanager
