@@ -348,9 +348,10 @@ def test_run_says_what_is_wrong(code, flags, message):
 
 
 @pytest.mark.slow
-def test_the_package_installs_from_a_git_url_and_runs_the_demo(tmp_path):
+def test_the_package_installs_from_a_git_url_and_runs_the_demo(tmp_path, monkeypatch):
     if not (REPOSITORY / ".git").exists():
         pytest.skip("needs a git clone")
+    monkeypatch.delenv("PYTHONPATH", raising=False)  # It could put the clone ahead of the installed copy.
     subprocess.run([sys.executable, "-m", "venv", "env"], check=True)
     subprocess.run(["env/bin/pip", "install", "--quiet", f"git+{REPOSITORY.as_uri()}"], check=True)
     offline = {**os.environ, "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "no-models")}
