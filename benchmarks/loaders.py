@@ -2,7 +2,8 @@
 
 Usage: loaders.py [PACKS]    packs of 2,048 random ids at 1x (default 25,000, which is 200 MB of ids)
 
-Each line is a process of its own. "Spread" is the share of the split's hundredths that its first 1,000 rows come from.
+Each line is a process of its own. The mixer has the folder as both of its sources, and mixes by tokens.
+"Spread" is the share of the split's hundredths that its first 1,000 rows come from.
 """
 
 import os

@@ -46,6 +46,10 @@ def test_every_kind_of_data_gives_the_same_steps(tmp_path, monkeypatch):
         (batch,) = next(open_feed(kind, batch_size=2, shuffle=False).steps()).micro_batches
         assert batch.to_pylist() == [{**data[n], "_source": "<memory>", "_line": n + 1} for n in (0, 1)]
     assert first_epoch(dataset.select([9, 2, 4]), shuffle=False) == [9, 2, 4]
+    messages = [{"role": "assistant", "content": None}]  # Arrow cannot cast a field that is always null.
+    curated = datasets.Dataset.from_list([{"messages": messages, "_source": "a", "_line": n} for n in (7, 8)])
+    (batch,) = next(open_feed(curated, batch_size=2, shuffle=False).steps()).micro_batches
+    assert batch.to_pylist() == curated.to_list()
 
 
 def test_an_object_store(s3, monkeypatch, tmp_path):

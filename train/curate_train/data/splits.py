@@ -22,7 +22,7 @@ from curate.io.parts import DEFAULT_SPLIT, by_split, split_order
 from curate.io.source import Source
 from curate.io.storage import open_native
 from curate.pipeline import Pipeline
-from curate.schema import LINE, ORIGIN, SOURCE, SPLIT
+from curate.schema import LINE, ORIGIN, SOURCE, SPLIT, with_column
 from curate.values import concat
 from curate_train.data.live import TemporaryOutput, output_of
 
@@ -177,8 +177,12 @@ def _shard_rows(shard: Any) -> pa.RecordBatch:
 
 
 def _dataset_rows(view: Any, start: int, stop: int) -> pa.RecordBatch:
-    table = view[start:stop]
-    if set(ORIGIN).isdisjoint(table.schema.names):
-        table = table.append_column(SOURCE, constant(NAME, len(table)))
-        table = table.append_column(LINE, to_arrow(np.arange(len(table)) + start + 1))
-    return concat([_shard_rows(shard) for shard in MemorySource(table).shards()])
+    rows = concat(view[start:stop].replace_schema_metadata().combine_chunks().to_batches())
+    if set(ORIGIN).isdisjoint(rows.schema.names):
+        rows = rows.append_column(SOURCE, constant(NAME, len(rows)))
+        return rows.append_column(LINE, to_arrow(np.arange(len(rows)) + start + 1))
+    given = [name for name in ORIGIN if name in rows.schema.names]
+    checked = concat([_shard_rows(shard) for shard in MemorySource(rows.select(given)).shards()])
+    for name in ORIGIN:
+        rows = with_column(rows, name, checked.column(name))
+    return rows
