@@ -114,6 +114,7 @@ class ChatTemplate:
         """`chat_template_sha256` hashes the Jinja text alone, so that it can be compared with a model's."""
         values = {**self.tokens, **self.variables, **({"date": self.date} if self.date else {})}
         return {
+            "chat_template": self.source,
             "chat_template_sha256": hashlib.sha256(self.source.encode()).hexdigest(),
             "chat_template_values": json.loads(json.dumps(values, default=str, sort_keys=True)),
         }

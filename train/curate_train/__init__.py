@@ -1,1 +1,66 @@
-"""Training on what a curate pipeline writes. The name is reserved: the package has no contents yet."""
+"""Fine-tuning, alignment and distillation on what a curate pipeline writes."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from curate_train.adapters.config import BiasMode as BiasMode
+    from curate_train.adapters.config import PeftConfig as PeftConfig
+    from curate_train.adapters.lora import InitLoraWeights as InitLoraWeights
+    from curate_train.adapters.lora import LoraConfig as LoraConfig
+    from curate_train.adapters.lora import LoraLayer as LoraLayer
+    from curate_train.adapters.model import PeftModel as PeftModel
+    from curate_train.data.batches import PackedSequence as PackedSequence
+    from curate_train.data.batches import PaddingFreeBatch as PaddingFreeBatch
+    from curate_train.data.loaders import CurriculumIterator as CurriculumIterator
+    from curate_train.data.loaders import LengthBucketingIterator as LengthBucketingIterator
+    from curate_train.data.loaders import Loader as Loader
+    from curate_train.data.loaders import WeightedDataMixer as WeightedDataMixer
+    from curate_train.loop.accumulator import GradientAccumulator as GradientAccumulator
+    from curate_train.loop.callbacks import Callback as Callback
+    from curate_train.loop.callbacks import TrainingRun as TrainingRun
+    from curate_train.loop.checkpoints import CheckpointManager as CheckpointManager
+    from curate_train.models.loading import load_model as load_model
+    from curate_train.models.loading import save_model as save_model
+    from curate_train.trainers.sft import SFTConfig as SFTConfig
+    from curate_train.trainers.sft import SFTTrainingPipeline as SFTTrainingPipeline
+
+# Each name loads on first use: torch and transformers take seconds to import.
+_HOMES = {
+    "BiasMode": "adapters.config",
+    "Callback": "loop.callbacks",
+    "CheckpointManager": "loop.checkpoints",
+    "CurriculumIterator": "data.loaders",
+    "GradientAccumulator": "loop.accumulator",
+    "InitLoraWeights": "adapters.lora",
+    "LengthBucketingIterator": "data.loaders",
+    "Loader": "data.loaders",
+    "LoraConfig": "adapters.lora",
+    "LoraLayer": "adapters.lora",
+    "PackedSequence": "data.batches",
+    "PaddingFreeBatch": "data.batches",
+    "PeftConfig": "adapters.config",
+    "PeftModel": "adapters.model",
+    "SFTConfig": "trainers.sft",
+    "SFTTrainingPipeline": "trainers.sft",
+    "TrainingRun": "loop.callbacks",
+    "WeightedDataMixer": "data.loaders",
+    "load_model": "models.loading",
+    "save_model": "models.loading",
+}
+
+if not TYPE_CHECKING:
+    __all__ = list(_HOMES)
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'curate_train' has no attribute {name!r}")
+        try:
+            return getattr(import_module(f"curate_train.{_HOMES[name]}"), name)
+        except ModuleNotFoundError as error:
+            if error.name not in ("torch", "transformers", "safetensors"):
+                raise
+            raise ModuleNotFoundError(f"Training needs {error.name}: pip install 'curate-llm[train]'") from error
+
+    def __dir__() -> list[str]:
+        return __all__

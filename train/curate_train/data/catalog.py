@@ -7,6 +7,7 @@ import hashlib
 import tempfile
 from collections import OrderedDict
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -75,17 +76,17 @@ class Shelf:
 class Catalog:
     def __init__(self) -> None:
         self.shelves: list[Shelf] = []
-        self.vocabularies: list[tuple[str, str]] = []
+        self.token_facts: list[tuple[str, dict[str, Any]]] = []
 
     def add(self, split: Split, name: str) -> Shelf:
-        if split.vocabulary is not None:
-            for other, vocabulary in self.vocabularies:
-                if vocabulary != split.vocabulary:
+        if split.token_facts is not None:
+            for other, facts in self.token_facts:
+                if facts["vocabulary_sha256"] != split.token_facts["vocabulary_sha256"]:
                     raise SettingError(
                         f"Cannot mix {other} and {name}: they were tokenised with different vocabularies, so the same "
                         "id means different tokens. Curate both with the model's tokenizer."
                     )
-            self.vocabularies.append((name, split.vocabulary))
+            self.token_facts.append((name, split.token_facts))
         self.shelves.append(Shelf(split, len(self.shelves)))
         return self.shelves[-1]
 

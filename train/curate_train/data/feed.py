@@ -91,7 +91,8 @@ class Feed:
     def __init__(self, order: Order, layout: Layout) -> None:
         self.order, self.layout = order, layout
         self.schema = order.catalog.schema()
-        self.vocabularies = order.catalog.vocabularies
+        self.token_facts = order.catalog.token_facts
+        self.vocabularies = [(name, facts["vocabulary_sha256"]) for name, facts in self.token_facts]
         self.fingerprint = hashlib.sha256(json.dumps(order.identity).encode()).hexdigest()
         self.position = Position()
         self._open: weakref.WeakSet[Generator[Step, None, None]] = weakref.WeakSet()

@@ -31,7 +31,7 @@ class Batches(Arrangement, IterableDataset[PaddingFreeBatch]):
             if isinstance(data, Pipeline | Source):  # Now, or each of a DataLoader's workers would run it.
                 output_of(data)
         # The epoch, the row, and whether workers have read on from there. Workers, persistent ones too, share it.
-        object.__setattr__(self, "_shared", torch.zeros(3, dtype=torch.int64).share_memory_())  # type: ignore[no-untyped-call]
+        object.__setattr__(self, "_shared", torch.zeros(3, dtype=torch.int64).share_memory_())
 
     @property
     def _cells(self) -> torch.Tensor:

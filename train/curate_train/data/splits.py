@@ -44,7 +44,7 @@ class Split:
     schema: pa.Schema
     blocks: list[Block]
     digest: str
-    vocabulary: str | None = None
+    token_facts: dict[str, Any] | None = None  # What Tokenize recorded.
     folder: TemporaryOutput | None = None  # Held so that it stays.
 
 
@@ -104,8 +104,8 @@ def _in_folder(path: str, split: str, name: str, folder: TemporaryOutput | None 
     with ThreadPoolExecutor(8) as pool:  # In a store, each footer is a round trip.
         blocks = [block for part in pool.map(_row_groups, *zip(*files, strict=True)) for block in part]
     digest = hashlib.sha256("".join(entry["sha256"] for entry in entries).encode()).hexdigest()
-    vocabularies = (stage["facts"].get("vocabulary_sha256") for stage in reversed(output.manifest["stages"]))
-    return Split(name, schema, blocks, digest, next(filter(None, vocabularies), None), folder)
+    facts = [stage["facts"] for stage in output.manifest["stages"] if "vocabulary_sha256" in stage["facts"]]
+    return Split(name, schema, blocks, digest, facts[-1] if facts else None, folder)
 
 
 @contextmanager

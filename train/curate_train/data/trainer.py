@@ -59,7 +59,7 @@ class Slots(IterableDataset[pa.RecordBatch | None]):
 
     def __init__(self, feed: Feed) -> None:
         self._feed, self._batches = feed, feed.steps_per_epoch
-        self._start = torch.zeros(2, dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
+        self._start = torch.zeros(2, dtype=torch.int64).share_memory_()
 
     def __len__(self) -> int:
         return self._batches * self._feed.layout.step_rows

@@ -1,0 +1,88 @@
+"""What the settings of every adapter method have in common."""
+
+import hashlib
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from curate.settings import check_number, refuse
+from curate_train.adapters.layer import Adapter
+from curate_train.adapters.targets import find_targets
+
+
+class BiasMode(StrEnum):
+    NONE = "none"
+    ALL = "all"
+    LORA_ONLY = "lora_only"
+
+
+def check_enum(owner: object, name: str, kind: type[StrEnum]) -> None:
+    """Take a member or its name in any case, and keep the member."""
+    value = getattr(owner, name)
+    if not isinstance(value, str) or value.lower() not in list(kind):
+        refuse(owner, name, "one of " + ", ".join(repr(member.value) for member in kind))
+    object.__setattr__(owner, name, kind(value.lower()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class PeftConfig(ABC):
+    """The base of all adapter settings.
+
+    Args:
+        target_modules: Layer names or dotted suffixes; or one regular expression for the whole path; or "all-linear",
+            which leaves out the output head. By default, the query and value projections.
+        seed: Decides the adapter's starting weights.
+    """
+
+    target_modules: str | Sequence[str] = ()
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_number(self, "seed", whole=True)
+        targets = self.target_modules
+        if isinstance(targets, str):
+            try:
+                re.compile(targets)
+            except re.error as error:
+                refuse(self, "target_modules", f"a list of names or a regular expression ({error})")
+        elif isinstance(targets, Sequence | set | frozenset) and all(isinstance(name, str) for name in targets):
+            object.__setattr__(self, "target_modules", tuple(sorted(set(targets))))
+        else:
+            refuse(self, "target_modules", 'a list of layer names, a regular expression or "all-linear"')
+
+    def adapters_for(self, model: nn.Module) -> dict[str, Adapter]:
+        """A new adapter for each targeted layer, by path. The model is not changed."""
+        targets = find_targets(model, self.target_modules)
+        return {path: self.adapter_for(layer, self.generator_for(path)) for path, layer in targets.items()}
+
+    def generator_for(self, path: str) -> torch.Generator:
+        """Each layer has its own, so that its start does not depend on the other targets, the device or the rank."""
+        digest = hashlib.sha256(f"{self.seed}:{path}".encode()).digest()
+        return torch.Generator().manual_seed(int.from_bytes(digest[:7]))
+
+    def trained_biases(self, model: nn.Module, paths: Sequence[str]) -> list[str]:
+        """The paths of the model's own modules whose biases train along with the adapter."""
+        return []
+
+    @abstractmethod
+    def adapter_for(self, layer: nn.Module, generator: torch.Generator) -> Adapter: ...
+
+    @abstractmethod
+    def to_peft(self) -> dict[str, Any]:
+        """This method's entries in adapter_config.json."""
+
+    @classmethod
+    @abstractmethod
+    def from_peft(cls, options: dict[str, Any], **common: Any) -> Self:
+        """Removes from `options` those that it has used."""
+
+
+def take(options: dict[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+    """Move the entries that have peft's names out of `options`, under ours."""
+    return {ours: options.pop(theirs) for theirs, ours in names.items() if theirs in options}

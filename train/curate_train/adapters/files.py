@@ -1,0 +1,76 @@
+"""An adapter's folder, in the layout of peft: adapter_config.json and adapter_model.safetensors."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from curate.errors import InputError, SettingError
+from curate_train.adapters.config import PeftConfig
+from curate_train.adapters.lora import LoraConfig
+
+FORMAT_VERSION = 1
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_VERSION_KEY = "curate_format_version"
+_METHODS: dict[str, type[PeftConfig]] = {"LORA": LoraConfig}
+# Entries that describe the adapter, or serve an option that another entry switches on.
+_WITHOUT_EFFECT = {
+    "auto_mapping",
+    "base_model_name_or_path",
+    "fan_in_fan_out",
+    "inference_mode",
+    "megatron_core",
+    "peft_version",
+    "qalora_group_size",
+    "revision",
+    "task_type",
+}
+
+
+def write_adapter(folder: Path, options: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    """Each file appears whole or not at all."""
+    folder.mkdir(parents=True, exist_ok=True)
+    weights, config = (folder / f".{name}.partial" for name in (WEIGHTS, CONFIG))
+    on_host = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
+    save_file(on_host, weights, {"format": "pt", _VERSION_KEY: str(FORMAT_VERSION)})
+    config.write_text(json.dumps(options, indent=2, sort_keys=True) + "\n")
+    weights.replace(folder / WEIGHTS)
+    config.replace(folder / CONFIG)
+
+
+def read_options(folder: Path) -> dict[str, Any]:
+    try:
+        options = json.loads((folder / CONFIG).read_text())
+    except (OSError, ValueError) as error:
+        raise InputError(f"{folder} is not an adapter's folder: {CONFIG} cannot be read ({error}).") from error
+    if not isinstance(options, dict):
+        raise InputError(f"{folder / CONFIG} does not hold a JSON object.")
+    return options
+
+
+def read_config(folder: Path) -> PeftConfig:
+    options = read_options(folder)
+    if (method := options.pop("peft_type", None)) not in _METHODS:
+        raise InputError(f"{folder / CONFIG}: peft_type is {method!r}, and we read only {', '.join(_METHODS)}.")
+    try:
+        config = _METHODS[method].from_peft(options, target_modules=options.pop("target_modules", None) or ())
+    except SettingError as error:
+        raise InputError(f"{folder / CONFIG}: {error}") from error
+    unused = {name: value for name, value in options.items() if name not in _WITHOUT_EFFECT}
+    if lacking := [f"{name}={value!r}" for name, value in unused.items() if value or type(value) is int]:
+        raise InputError(f"{folder / CONFIG} has options that are not supported: {', '.join(lacking)}.")
+    return config
+
+
+def read_tensors(folder: Path) -> dict[str, Tensor]:
+    try:
+        with safe_open(folder / WEIGHTS, "pt") as file:
+            if int((file.metadata() or {}).get(_VERSION_KEY, 0)) > FORMAT_VERSION:
+                raise InputError(f"{folder} was written by a newer version of curate. Upgrade to load it.")
+            return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"{folder / WEIGHTS} cannot be read ({error}). Pickled weights are never loaded.") from error

@@ -1,0 +1,118 @@
+"""The one way in which adapters enter a model: a layer is replaced by a wrapper that holds it and its adapters."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, cast
+
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from curate_train.fused.projections import Projection, project
+
+LINEAR = (nn.Linear, Conv1D)
+# Layers of one parent that are called in turn on the same input.
+_SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+
+
+def matrix(layer: Any) -> Tensor:
+    """A linear layer's weight, as [outputs, inputs]."""
+    weight: Tensor = layer.weight
+    return weight.T if isinstance(layer, Conv1D) else weight
+
+
+def is_frozen_and_plain(layer: Any) -> bool:
+    """Whether the layer's weight and bias say all that calling it would do."""
+    hooked = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
+    plain = type(layer) in LINEAR and type(layer.weight) is nn.Parameter and not hooked
+    return plain and not layer.weight.requires_grad and not (layer.bias is not None and layer.bias.requires_grad)
+
+
+class Adapter(nn.Module, ABC):
+    """What one method adds to one layer."""
+
+    @abstractmethod
+    def forward(self, base: nn.Module, x: Tensor) -> Tensor:
+        """The adapted layer's output."""
+
+    @abstractmethod
+    def merged(self, weight: Tensor) -> Tensor:
+        """The FP32 [outputs, inputs] weight with which the base layer alone would give that output."""
+
+    @abstractmethod
+    def stored(self) -> dict[str, Tensor]:
+        """The adapter's own tensors, by what follows the layer's name in peft's files."""
+
+    def projection(self, base: nn.Module) -> Projection | None:
+        """The adapted layer in the form that has a fused backward pass, if at present it has that form."""
+        return None
+
+
+class AdaptedLayer(nn.Module):
+    def __init__(self, base_layer: nn.Module) -> None:
+        super().__init__()
+        self.base_layer = base_layer
+        self.adapters = nn.ModuleDict()
+        self.active: str | None = None
+        self.siblings: _Siblings | None = None
+        self.train(base_layer.training)
+
+    def __getattr__(self, name: str) -> Any:
+        """Models read a layer's `weight` or `out_features`."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "base_layer" or name.startswith("_"):
+                raise
+            return getattr(self.base_layer, name)
+
+    @property
+    def adapter(self) -> Adapter | None:
+        return cast(Adapter | None, self.adapters._modules.get(self.active or ""))
+
+    def projection(self) -> Projection | None:
+        return None if (adapter := self.adapter) is None else adapter.projection(self.base_layer)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.siblings is not None and (output := self.siblings.output(self, x)) is not None:
+            return output
+        result: Tensor = self.base_layer(x) if (adapter := self.adapter) is None else adapter(self.base_layer, x)
+        return result
+
+
+class _Siblings:
+    """The first one's call computes all of them. The others take their part if they are given the very same tensor."""
+
+    def __init__(self, layers: Sequence[AdaptedLayer]) -> None:
+        self._layers = layers
+        self._waiting: dict[AdaptedLayer, tuple[Tensor, Tensor]] = {}
+
+    def output(self, layer: AdaptedLayer, x: Tensor) -> Tensor | None:
+        if layer is not self._layers[0]:
+            given, output = self._waiting.pop(layer, (None, None))
+            return output if given is x else None
+        projections = [projection for each in self._layers if (projection := each.projection()) is not None]
+        if len(projections) < len(self._layers):
+            return None
+        first, *others = project(x, projections)
+        self._waiting = {each: (x, output) for each, output in zip(self._layers[1:], others, strict=True)}
+        return first
+
+
+@contextmanager
+def sharing_inputs(model: nn.Module) -> Iterator[None]:
+    """For one thread at a time, so it is on only in training."""
+    joined = []
+    for parent in model.modules():
+        for names in _SIBLINGS:
+            layers = [layer for name in names if isinstance(layer := parent._modules.get(name), AdaptedLayer)]
+            if len(layers) > 1 and len({matrix(layer.base_layer).shape[1] for layer in layers}) == 1:
+                siblings = _Siblings(layers)
+                for layer in layers:
+                    layer.siblings = siblings
+                joined += layers
+    try:
+        yield
+    finally:
+        for layer in joined:
+            layer.siblings = None

@@ -1,0 +1,82 @@
+"""Which layers an adapter goes on, by peft's rule."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from torch import nn
+
+from curate.errors import SettingError
+from curate_train.adapters.layer import LINEAR, AdaptedLayer
+from curate_train.models.parts import find_transformer
+
+Targets = str | Sequence[str]
+ALL_LINEAR = "all-linear"
+# The query and value projections, or the one that holds them, as families of models name them.
+_USUAL = (
+    ("q_proj", "v_proj"),
+    ("qkv_proj",),
+    ("c_attn",),
+    ("query_key_value",),
+    ("Wqkv",),
+    ("query", "value"),
+    ("q_lin", "v_lin"),
+    ("q", "v"),
+)
+
+
+def plain_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Every module within, as it was named before any adapter came."""
+    for name, child in module.named_children():
+        child = child.base_layer if isinstance(child, AdaptedLayer) else child
+        yield path + name, child
+        yield from plain_modules(child, f"{path}{name}.")
+
+
+def matches(path: str, targets: Targets) -> bool:
+    if isinstance(targets, str):
+        return re.fullmatch(targets, path) is not None
+    return any(path == name or path.endswith(f".{name}") for name in targets)
+
+
+def find_targets(model: nn.Module, targets: Targets) -> dict[str, nn.Module]:
+    """The linear layers that `targets` names, by path. With no targets, the query and value projections."""
+    modules = dict(plain_modules(model))
+    # Multi-head attention reads its output layer's weight, and never calls it.
+    linear = {
+        path: module
+        for path, module in modules.items()
+        if isinstance(module, LINEAR) and not isinstance(modules.get(path.rpartition(".")[0]), nn.MultiheadAttention)
+    }
+    candidates = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in linear)) or "none"
+    advice = f"The model's linear layers are named: {candidates}."
+    if targets == ALL_LINEAR:
+        heads = _heads(model)
+        targets = [path for path, module in linear.items() if module not in heads]
+        if targets:
+            return {path: linear[path] for path in targets}
+    if not targets:
+        usual = (names for names in _USUAL if all(any(matches(path, [name]) for path in linear) for name in names))
+        if not (targets := next(usual, ())):
+            raise SettingError(f"There are no usual target_modules for {type(model).__name__}, so name them. {advice}")
+    for target in [targets] if isinstance(targets, str) else [[name] for name in targets]:
+        if not any(matches(path, target) for path in modules):
+            rule = (
+                "A string is a regular expression for the whole path" if isinstance(target, str) else "Names are exact"
+            )
+            raise SettingError(f"target_modules: nothing matches {target!r}. {rule}. {advice}")
+    found = {path: module for path, module in modules.items() if matches(path, targets)}
+    if other := next((path for path in found if path not in linear), None):
+        raise SettingError(
+            f"target_modules: {other} is a {type(found[other]).__name__}, which takes no adapter. {advice}"
+        )
+    return found
+
+
+def _heads(model: nn.Module) -> list[nn.Module]:
+    if (transformer := find_transformer(model)) is None:
+        return []
+    heads = [
+        transformer.get_output_embeddings(),
+        *(getattr(transformer, name, None) for name in ("score", "classifier")),
+    ]
+    return [head.base_layer if isinstance(head, AdaptedLayer) else head for head in heads if head is not None]

@@ -1,0 +1,1 @@
+"""Running a transformers model on sequences laid end to end."""

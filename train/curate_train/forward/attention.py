@@ -1,0 +1,177 @@
+"""Attention within each sequence of a flat row, as an attention implementation of transformers.
+
+The layout reaches each layer in the place of the mask, so it survives models that drop keyword arguments, and
+recomputation. Any other call to the model, such as `generate`, gets transformers' own attention.
+"""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from curate_train.forward.layout import Layout
+
+# What the model used before gives the name, so that other calls can go there.
+IMPLEMENTATIONS = {"sdpa": "curate_sdpa", "eager": "curate_eager"}
+_UNSUPPORTED = ("s_aux", "position_bias", "head_mask", "alibi")
+_current: ContextVar["Visit | None"] = ContextVar("visit", default=None)
+
+
+class CannotIsolate(Exception):
+    """The model's attention does something that is not reproduced here."""
+
+
+@dataclass
+class Visit:
+    """One forward pass over a layout."""
+
+    layout: Layout
+    layers: set[nn.Module] = field(default_factory=set)
+
+
+@contextmanager
+def visiting(layout: Layout) -> Iterator[Visit]:
+    visit = Visit(layout)
+    token = _current.set(visit)
+    try:
+        yield visit
+    finally:
+        _current.reset(token)
+
+
+@dataclass
+class _Sight:
+    """What the layers of one kind may see."""
+
+    visit: Visit
+    window: int | None
+    device: torch.device
+
+    @cached_property
+    def masks(self) -> list[Tensor | None]:
+        """For each run, or None where plain causal attention is right."""
+        layout = self.visit.layout
+        return [
+            None if length == reach and reach <= (self.window or reach) else self.mask(length, reach)
+            for length, reach in zip(layout.lengths, layout.reaches, strict=True)
+        ]
+
+    def mask(self, length: int, reach: int) -> Tensor:
+        visible = torch.ones(length, reach, dtype=torch.bool, device=self.device).tril(reach - length)
+        return visible.triu(reach - length - self.window + 1) if self.window else visible
+
+    @cached_property
+    def bounds(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Where each run's queries and keys start, and the tokens that the keys are if runs share any."""
+        layout = self.visit.layout
+        queries, keys = (
+            torch.tensor(starts, dtype=torch.int32, device=self.device)
+            for starts in (layout.starts, (0, *accumulate(layout.reaches)))
+        )
+        if layout.reaches == layout.lengths:
+            return queries, keys, None
+        return (
+            queries,
+            keys,
+            torch.cat([layout.chain_tokens(run) for run in range(len(layout.lengths))]).to(self.device),
+        )
+
+
+def _mask_or_sight(own: str, **arguments: Any) -> Any:
+    if (visit := _current.get()) is None:
+        return AttentionMaskInterface()[own](**arguments)
+    if getattr(arguments.get("config"), "attention_chunk_size", None):
+        raise CannotIsolate("it attends in chunks")
+    return _Sight(visit, arguments.get("local_size"), arguments["device"])
+
+
+def _attend(own: str, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, sight: Any, **options: Any) -> Any:
+    if not isinstance(sight, _Sight):
+        if _current.get() is not None:
+            raise CannotIsolate("it builds its own attention mask")
+        eager: Any = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
+        return (eager if own == "eager" else AttentionInterface()[own])(module, query, key, value, sight, **options)
+    if used := [name for name in _UNSUPPORTED if options.get(name) is not None]:
+        raise CannotIsolate(f"its attention takes {used[0]}")
+    sight.visit.layers.add(module)
+    if torch.is_autocast_enabled(device := query.device.type):
+        query, key, value = (part.to(torch.get_autocast_dtype(device)) for part in (query, key, value))
+    scale = options.get("scaling") or query.shape[-1] ** -0.5
+    dropout, softcap = options.get("dropout") or 0.0, options.get("softcap")
+    if not dropout and not softcap and _suits_flash(query, value):
+        return _flash(query, key, value, sight, scale), None
+    return _run_by_run(query, key, value, sight, scale, dropout, softcap), None
+
+
+def _run_by_run(
+    query: Tensor, key: Tensor, value: Tensor, sight: _Sight, scale: float, dropout: float, softcap: float | None
+) -> Tensor:
+    layout = sight.visit.layout
+    queries, keys, values = (part.split(list(layout.lengths), dim=2) for part in (query, key, value))
+    outputs = []
+    for q, chain, mask in zip(queries, layout.chains, sight.masks, strict=True):
+        k, v = (
+            runs[chain[0]] if len(chain) == 1 else torch.cat([runs[link] for link in chain], dim=2)
+            for runs in (keys, values)
+        )
+        if softcap:
+            k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for part in (k, v))
+            scores = softcap * torch.tanh((q @ k.mT).float() * (scale / softcap))
+            scores = scores.masked_fill(~sight.mask(q.shape[2], k.shape[2]), -torch.inf)
+            output = nn.functional.dropout(scores.softmax(-1), dropout).to(v.dtype) @ v
+        else:
+            output = scaled_dot_product_attention(
+                q, k, v, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+            )
+        outputs.append(output.transpose(1, 2))
+    return torch.cat(outputs, dim=1)
+
+
+def _suits_flash(query: Tensor, value: Tensor) -> bool:
+    width = query.shape[-1]
+    fits = query.is_cuda and query.element_size() == 2 and width == value.shape[-1] and width % 8 == 0 and width <= 256
+    return fits and torch.cuda.get_device_capability(query.device) >= (8, 0)
+
+
+@cache
+def _flash_groups_heads() -> bool:
+    from torch.nn.attention import varlen
+
+    return "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
+
+
+def _flash(query: Tensor, key: Tensor, value: Tensor, sight: _Sight, scale: float) -> Tensor:
+    """One launch for all runs. Its causal mask is aligned at the last key, which is what a run with a parent needs."""
+    from torch.nn.attention import varlen
+
+    layout = sight.visit.layout
+    query_starts, key_starts, shared = sight.bounds
+    q, k, v = (part[0].transpose(0, 1) for part in (query, key, value))
+    if shared is not None:
+        k, v = k[shared], v[shared]
+    options: dict[str, Any] = {"scale": scale, "window_size": (sight.window - 1 if sight.window else -1, 0)}
+    if _flash_groups_heads():
+        options["enable_gqa"] = q.shape[1] != k.shape[1]
+    else:
+        k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for part in (k, v))
+    longest = max(layout.lengths), max(layout.reaches)
+    output = varlen.varlen_attn(q, k, v, query_starts, key_starts, *longest, **options)
+    assert isinstance(output, Tensor)
+    return output[None]
+
+
+@cache
+def register() -> None:
+    for own, name in IMPLEMENTATIONS.items():
+        AttentionInterface.register(name, lambda *parts, own=own, **options: _attend(own, *parts, **options))
+        AttentionMaskInterface.register(name, lambda own=own, **arguments: _mask_or_sight(own, **arguments))

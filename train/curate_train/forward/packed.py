@@ -1,0 +1,207 @@
+"""A causal language model as objectives see it: the states of a flat row of sequences, and log-probabilities from them.
+
+Nothing here goes by a model's name. Each short cut is tried on a few tokens against the model's own forward pass, and a
+model that fails the trial takes the plain way, with a warning.
+"""
+
+import logging
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+
+from curate.errors import InputError, SettingError
+from curate_train.forward import attention
+from curate_train.forward.layout import Layout
+from curate_train.forward.sharing import MIN_SHARED, share_starts
+from curate_train.losses.logprobs import Head, token_logprobs
+from curate_train.models.parts import agree, evaluating, transformer_of
+from curate_train.precision.policy import compute_dtype
+
+log = logging.getLogger("curate")
+# On a CPU each new shape of a BF16 product compiles code that is then kept, so token counts are rounded up to this.
+_CPU_MULTIPLE = 32
+_CHUNK_LOGITS = 1 << 24
+
+
+class PackedModel:
+    """Use it within `active()`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.transformer = transformer_of(model)
+        self.config = self.transformer.config.get_text_config()
+        self.isolates = False
+        self._reads_logits = False
+        self._scale, self._softcap = 1.0, None
+        if self._output is None or self.transformer.config.is_encoder_decoder:
+            raise SettingError(
+                f"{type(self.transformer).__name__} is not a causal language model with an output head. "
+                "Load it with load_model or AutoModelForCausalLM."
+            )
+        if getattr(self.config, "output_router_logits", False):
+            raise SettingError(
+                "The experts' balancing loss is not supported. Set config.output_router_logits to False."
+            )
+
+    @property
+    def _output(self) -> Any:
+        return self.transformer.get_output_embeddings()
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    @property
+    def vocab_size(self) -> int:
+        return int(self.transformer.get_input_embeddings().weight.shape[0])
+
+    def check_ids(self, input_ids: Tensor, lengths: Sequence[int], origins: Sequence[str]) -> None:
+        """Refuse what would end in an index error deep in the model, or on a GPU in a dead process."""
+        if len(wrong := ((input_ids < 0) | (input_ids >= self.vocab_size)).nonzero()):
+            origin = origins[bisect_right(list(accumulate(lengths)), int(wrong[0]))]
+            raise InputError(
+                f"{origin}: the token id {int(input_ids[wrong[0]])} is outside the model's vocabulary of "
+                f"{self.vocab_size:,}. Tokenise with the model's tokenizer, or call resize_token_embeddings."
+            )
+        # Rotary positions go on without end. A table of them does not.
+        limit = (
+            None if hasattr(self.config, "rope_parameters") else getattr(self.config, "max_position_embeddings", None)
+        )
+        if limit and 0 < limit < (longest := max(lengths, default=0)):
+            raise InputError(
+                f"{origins[lengths.index(longest)]}: {longest:,} tokens, and the model has only {limit:,} positions. "
+                f"Use Tokenize(max_length={limit}), or for documents SequencePacker(max_length={limit})."
+            )
+
+    @contextmanager
+    def active(self) -> Iterator["PackedModel"]:
+        own = self.config._attn_implementation
+        try:
+            self._try_short_cuts(own)
+            yield self
+        finally:
+            self._use_attention(own)
+
+    def _use_attention(self, name: str) -> None:
+        # Not `set_attn_implementation`, which would change an image encoder's too.
+        self.config._attn_implementation_internal = name
+
+    def _try_short_cuts(self, own: str) -> None:
+        name = type(self.transformer).__name__
+        ids = torch.randint(self.vocab_size, (MIN_SHARED + 8,), generator=torch.Generator().manual_seed(0))
+        first, second = ids[:-4], ids[-4:]
+        self.isolates, self._reads_logits = False, False
+        with torch.no_grad(), evaluating(self.model):
+            logits = self.model(input_ids=first[None].to(self.device), use_cache=False).logits[0, -len(first) :]
+            if not self._fit_head(first, logits):
+                self._reads_logits = True
+                log.warning(f"{name} changes its logits in a way that is not known, so they are held whole in memory.")
+            if obstacle := self._obstacle(own, first, second):
+                self.isolates = False
+                self._use_attention(own)
+                log.warning(f"Sequences in {name} cannot be kept apart in a pack: {obstacle}. They are padded instead.")
+
+    def _fit_head(self, ids: Tensor, logits: Tensor) -> bool:
+        try:
+            states = self.states(ids, [len(ids)])
+        except (IndexError, RuntimeError):
+            return False
+        self._softcap = getattr(self.config, "final_logit_softcapping", None)
+        divisor = getattr(self.config, "logits_scaling", None) or 1.0
+        for scale in (getattr(self.config, "logit_scale", None) or 1 / divisor, 1.0):
+            self._scale = scale
+            if agree(self.logits(states), logits):
+                return True
+        return False
+
+    def _obstacle(self, own: str, first: Tensor, second: Tensor) -> str | None:
+        """Try a pack in which `first` comes last, after a stranger and after a sequence that begins as it does."""
+        if any(isinstance(module, nn.Conv1d) for module in self.transformer.get_decoder().modules()):
+            return "it has convolutions along the sequence"
+        alone = self.states(first, [len(first)])
+        attention.register()
+        self._use_attention(attention.IMPLEMENTATIONS.get(own, attention.IMPLEMENTATIONS["sdpa"]))
+        self.isolates = True
+        pack = [second, torch.cat([first[:MIN_SHARED], second]), first]
+        try:
+            together = self.states(torch.cat(pack), [len(sequence) for sequence in pack])
+        except attention.CannotIsolate as error:
+            return str(error)
+        except Exception as error:
+            return f"it does not work with transformers' attention interface ({type(error).__name__})"
+        return None if agree(together[-len(first) :], alone) else "a trial gave other results than each one alone"
+
+    def states(self, input_ids: Tensor, lengths: Sequence[int], wanted: Tensor | None = None) -> Tensor:
+        """What the output head is given, for each token of the sequences or for those at the indices `wanted`."""
+        if self.isolates:
+            ids, layout, places = share_starts(input_ids, lengths)
+            states = self._flat_states(ids, layout)
+        else:
+            rows = pad_sequence(list(input_ids.split(list(lengths))), batch_first=True).to(self.device)
+            real = torch.arange(rows.shape[1]) < torch.tensor(lengths)[:, None]
+            states = self._run(input_ids=rows, attention_mask=real.to(rows))
+            # An adapter may have put tokens of its own in front.
+            states, places = states[:, -rows.shape[1] :].flatten(0, 1), real.flatten().nonzero()[:, 0]
+        return states.index_select(0, (places if wanted is None else places[wanted]).to(states.device))
+
+    def _flat_states(self, ids: Tensor, layout: Layout) -> Tensor:
+        count, device = len(ids), self.device
+        if filler := -count % _CPU_MULTIPLE if device.type == "cpu" else 0:
+            ids, layout = pad(ids, (0, filler)), layout.with_run(filler)
+        positions = layout.positions()
+        positions[count:] = 0
+        row = ids[None].to(device)
+        with attention.visiting(layout) as visit:
+            # With a mask of ones, transformers does not look for the sequences itself.
+            states = self._run(
+                input_ids=row, position_ids=positions[None].to(device), attention_mask=torch.ones_like(row)
+            )
+        if not visit.layers or len(visit.layers) < getattr(self.config, "num_hidden_layers", 0):
+            raise attention.CannotIsolate("not all of its layers use transformers' attention interface")
+        return states[0]
+
+    def _run(self, **inputs: Tensor) -> Tensor:
+        """Call the whole model, so that every wrapper runs, but take the head's input and leave it no positions."""
+        if self._reads_logits:
+            logits: Tensor = self.model(**inputs, use_cache=False).logits
+            return logits
+        taken = []
+
+        def take(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+            taken.append(arguments[0])
+            return arguments[0][:, :0]
+
+        with self._output.register_forward_pre_hook(take):
+            self.model(**inputs, use_cache=False)
+        return taken[0]
+
+    def logits(self, states: Tensor) -> Tensor:
+        """For a few rows at a time."""
+        if self._reads_logits:
+            return states.float()
+        logits: Tensor = self._output(states).float() * self._scale
+        return self._softcap * torch.tanh(logits / self._softcap) if self._softcap else logits
+
+    def logprobs(self, states: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
+        """The log-probability of each target, from the state in the same row."""
+        output, targets = self._output, targets.to(states.device)
+        if type(output) is nn.Linear and not self._reads_logits:
+            count, filler = len(targets), -len(targets) % _CPU_MULTIPLE if states.is_cpu else 0
+            head = Head(output.weight, output.bias, self._scale, self._softcap).at_temperature(temperature)
+            states = pad(states.to(compute_dtype(states)), (0, 0, 0, filler))
+            return token_logprobs(states, head, pad(targets, (0, filler)))[:count]
+
+        def picked(states: Tensor, targets: Tensor) -> Tensor:
+            return (self.logits(states) / temperature).log_softmax(-1).gather(1, targets[:, None])[:, 0]
+
+        rows = max(1, _CHUNK_LOGITS // self.vocab_size)
+        chunks = zip(states.split(rows), targets.split(rows), strict=True)
+        return torch.cat([checkpoint(picked, *chunk, use_reentrant=False) for chunk in chunks])

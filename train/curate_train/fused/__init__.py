@@ -1,0 +1,1 @@
+"""Layers with a hand-written backward pass, which stand in for the model's own while it trains."""

@@ -1,0 +1,64 @@
+"""Frozen linear layers with low-rank additions, computed together when they share an input.
+
+The backward pass keeps only the input and its low-rank image, and adds each product into its result in place.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from curate_train.precision.policy import compute_dtype
+
+
+class Projection(NamedTuple):
+    """x @ weight()ᵀ + bias + scale · x @ downᵀ @ upᵀ. The weight is asked for in each pass, and is never kept."""
+
+    weight: Callable[[], Tensor]
+    bias: Tensor | None
+    down: Tensor
+    up: Tensor
+    scale: float
+
+
+def project(x: Tensor, projections: Sequence[Projection]) -> list[Tensor]:
+    flat = x.to(compute_dtype(x)).reshape(-1, x.shape[-1])
+    factors = [factor for projection in projections for factor in (projection.down, projection.up)]
+    with torch.autocast(x.device.type, enabled=False):
+        outputs = _Project.apply(flat, projections, *factors)
+    return [output.view(*x.shape[:-1], output.shape[-1]) for output in outputs]
+
+
+class _Project(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, projections: Sequence[Projection], *factors: Tensor) -> tuple[Tensor, ...]:
+        downs = torch.cat(factors[::2]).to(x.dtype)
+        ups = [(up * projection.scale).to(x.dtype) for projection, up in zip(projections, factors[1::2], strict=True)]
+        images = linear(x, downs)
+        outputs = []
+        for projection, up, image in zip(projections, ups, images.split([up.shape[1] for up in ups], 1), strict=True):
+            bias = None if projection.bias is None else projection.bias.to(x.dtype)
+            outputs.append(linear(image, up, bias).addmm_(x, projection.weight().to(x.dtype).T))
+        ctx.frozen = [(projection.weight, projection.scale) for projection in projections]
+        ctx.save_for_backward(x, images, downs, *ups)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
+        x, images, downs, *ups = ctx.saved_tensors
+        ranks = [up.shape[1] for up in ups]
+        of_images = torch.cat([upstream @ up for upstream, up in zip(upstreams, ups, strict=True)], 1)
+        of_downs = (of_images.T @ x).float().split(ranks)
+        of_factors = []
+        for (_, scale), upstream, image, of_down in zip(
+            ctx.frozen, upstreams, images.split(ranks, 1), of_downs, strict=True
+        ):
+            of_factors += [of_down, (upstream.T @ image).float().mul_(scale)]
+        of_x = None
+        if ctx.needs_input_grad[0]:
+            of_x = of_images @ downs
+            for (weight, _), upstream in zip(ctx.frozen, upstreams, strict=True):
+                of_x.addmm_(upstream, weight().to(x.dtype))
+        return of_x, None, *of_factors

@@ -1,0 +1,98 @@
+"""Putting the fused layers in the place of a model's own, for as long as it trains.
+
+A layer is known by its parts, and is swapped only if the stand-in gives its output on a trial input. The stand-in holds
+the same parameters under the same names.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import silu
+
+from curate_train.fused.gate import swiglu
+from curate_train.fused.norm import rms_norm
+from curate_train.models.parts import agree, evaluating
+
+
+class _Norm(nn.Module):
+    def __init__(self, weight: nn.Parameter, epsilon: float, offset: float) -> None:
+        super().__init__()
+        self.weight, self.epsilon, self.offset = weight, epsilon, offset
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.offset:
+            return rms_norm(x, self.weight.float() + self.offset, self.epsilon).to(x.dtype)
+        return rms_norm(x, self.weight, self.epsilon)
+
+
+class _GatedMlp(nn.Module):
+    def __init__(self, original: Any) -> None:
+        super().__init__()
+        self._modules.update(original._modules)
+
+    def forward(self, x: Tensor) -> Tensor:
+        layers: Any = self
+        result: Tensor = layers.down_proj(swiglu(layers.gate_proj(x), layers.up_proj(x)))
+        return result
+
+
+def _trial(*shape: int, like: Tensor) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(like.device)
+
+
+def _norm_for(module: Any) -> nn.Module | None:
+    epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    has_form = list(module._parameters) == ["weight"] and not module._modules and not module._buffers
+    if not type(module).__name__.endswith("RMSNorm") or not has_form or not isinstance(epsilon, float):
+        return None
+    if type(module.weight) is not nn.Parameter or module.weight.ndim != 1:
+        return None
+    # With weights of its own, since a new model's would hide an offset; and with rows small enough to show epsilon.
+    weight = _trial(len(module.weight), like=module.weight)
+    x = (_trial(2, len(weight), like=weight) + 1) * weight.new_tensor([[1], [epsilon**0.5]])
+    theirs = torch.func.functional_call(module, {"weight": weight}, (x,))
+    for offset in (0.0, 1.0):
+        if torch.allclose(rms_norm(x, weight + offset, epsilon), theirs, rtol=1e-4, atol=1e-5):
+            return _Norm(module.weight, epsilon, offset)
+    return None
+
+
+def _mlp_for(module: Any, known: dict[type, bool]) -> nn.Module | None:
+    """Only the classes whose `forward` uses nothing else: a multiplier or a clamp may not show in a trial."""
+    parts = {"gate_proj", "up_proj", "down_proj", "act_fn"}
+    if set(module._modules) != parts or module._parameters or set(type(module).forward.__code__.co_names) != parts:
+        return None
+    weight = next(module.gate_proj.parameters())
+    x = _trial(1, 2, module.gate_proj.in_features, like=weight)
+    if not torch.equal(module.act_fn(x), silu(x)):
+        return None
+    ours = _GatedMlp(module)
+    if type(module) not in known:
+        known[type(module)] = agree(ours(x), module(x))
+    return ours if known[type(module)] else None
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
+    return bool(hooks) or "forward" in vars(module)
+
+
+@contextmanager
+def fused_layers(model: nn.Module) -> Iterator[None]:
+    swaps = []
+    known: dict[type, bool] = {}
+    with torch.no_grad(), evaluating(model):
+        for parent in model.modules():
+            for name, child in parent.named_children():
+                if not _is_hooked(child) and (ours := _norm_for(child) or _mlp_for(child, known)) is not None:
+                    swaps.append((parent, name, child, ours))
+    for parent, name, _, ours in swaps:
+        parent._modules[name] = ours
+    try:
+        yield
+    finally:
+        for parent, name, child, _ in swaps:
+            parent._modules[name] = child

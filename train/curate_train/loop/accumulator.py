@@ -1,0 +1,66 @@
+"""One optimizer step from many backward passes."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from curate.errors import SettingError
+from curate_train.loop import ranks
+
+
+class GradientAccumulator:
+    """Adds up the gradients of summed losses in FP32, and divides once, by the count over all passes and ranks.
+
+    So the update does not depend on how a step's rows were cut. With torch.distributed initialised it also sums over
+    the ranks, which may have made different numbers of passes; do not wrap the model in DistributedDataParallel.
+    """
+
+    def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
+        self.parameters = [weight for weight in parameters if weight.requires_grad]
+        if not self.parameters:
+            raise SettingError("Nothing would train: none of the model's parameters requires a gradient.")
+        self._narrow = [weight for weight in self.parameters if weight.element_size() < 4]
+        self._sums: dict[nn.Parameter, Tensor] = {}
+        self.count = 0.0
+        self.reset()
+
+    def accumulate(self, loss_sum: Tensor, count: float) -> None:
+        """`loss_sum` is the sum, not the mean, of `count` terms."""
+        loss_sum.backward()
+        self.count += count
+        for weight in self._narrow:
+            if weight.grad is not None:
+                held = self._sums.get(weight)
+                self._sums[weight] = weight.grad.float() if held is None else held.add_(weight.grad)
+                weight.grad = None
+
+    def apply_update(self, optimizer: torch.optim.Optimizer, max_grad_norm: float | None = None) -> float | None:
+        """Step and reset. Returns the norm before clipping, or None if nothing was counted.
+
+        In that case, or if the norm is not finite, the weights and the optimizer stay as they are.
+        """
+        self._sums |= {weight: weight.grad for weight in self.parameters if weight.grad is not None}
+        reports = ranks.gather((self.count, [weight in self._sums for weight in self.parameters]))
+        count = sum(count for count, _ in reports)
+        used = [weight for place, weight in enumerate(self.parameters) if any(has[place] for _, has in reports)]
+        if not count or not used:
+            self.reset()
+            return None
+        sums = [self._sums[w] if w in self._sums else torch.zeros_like(w, dtype=torch.float32) for w in used]
+        ranks.sum_in_place(sums)
+        norm = float(nn.utils.get_total_norm(sums, foreach=True)) / count
+        if math.isfinite(norm):
+            clipped = min(1.0, max_grad_norm / (norm + 1e-6)) if max_grad_norm else 1.0
+            torch._foreach_mul_(sums, clipped / count)
+            for weight, total in zip(used, sums, strict=True):
+                weight.grad = total.to(weight.dtype)
+            optimizer.step()
+        self.reset()
+        return norm
+
+    def reset(self) -> None:
+        self._sums, self.count = {}, 0.0
+        for weight in self.parameters:
+            weight.grad = None

@@ -1,0 +1,60 @@
+"""What a run shows of itself: to callbacks while it goes on, and to the caller when it has ended."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from curate_train.loop.config import LoopConfig
+
+Record = dict[str, Any]
+
+
+@dataclass
+class TrainingRun:
+    """`history` has one dict for each optimizer step, and `evaluations` one for each evaluation, each with its `step`.
+
+    Both include what came before a resume. `stopped` is None, "early" or "requested".
+    """
+
+    model: nn.Module = field(repr=False)
+    config: LoopConfig = field(repr=False)
+    total_steps: int
+    history: list[Record] = field(default_factory=list, repr=False)
+    evaluations: list[Record] = field(default_factory=list, repr=False)
+    resumed_from: Path | None = None
+    last_checkpoint: Path | None = None
+    best_checkpoint: Path | None = None
+    stopped: str | None = None
+
+    @property
+    def step(self) -> int:
+        return len(self.history)
+
+    def stop(self) -> None:
+        """End after this step, with a checkpoint from which the same command goes on."""
+        self.stopped = "requested"
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """Draw the curves, in the format that the file's suffix names."""
+        from curate_train.reporting.plot import plot_curves
+
+        plot_curves(self.history, self.evaluations, Path(path))
+
+
+class Callback:
+    """Override what you need. Every rank calls its own callbacks, with the same figures."""
+
+    def on_train_begin(self, run: TrainingRun) -> None:
+        """After any resume."""
+
+    def on_evaluate(self, run: TrainingRun, figures: Record) -> None:
+        """Numbers added to `figures`, under names that begin with `eval_`, are recorded and can be `best_metric`."""
+
+    def on_step_end(self, run: TrainingRun, record: Record) -> None:
+        """After the step's evaluation, if it has one, and before its checkpoint."""
+
+    def on_train_end(self, run: TrainingRun) -> None:
+        """Also when the run fails or is interrupted."""

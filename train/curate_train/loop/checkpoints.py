@@ -1,0 +1,174 @@
+"""When to save, what to keep, and which checkpoint to go on from."""
+
+import logging
+import math
+import os
+import re
+import shutil
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from curate.errors import CurateError, InputError
+from curate.settings import check_flags, check_number
+from curate_train.loop import ranks
+from curate_train.loop.storage import PARTIAL, Damaged, read_state, read_summary, remove_state, write_state
+from curate_train.models.weights import copy_or_mismatch
+
+log = logging.getLogger("curate")
+_NAME = re.compile(r"step-(\d{8,})")
+
+
+@dataclass(frozen=True)
+class Restored:
+    path: Path
+    step: int
+    extra: Any
+
+
+@dataclass(frozen=True)
+class CheckpointManager:
+    """Saves what trains, the model's buffers, the optimizer and any `extra` state as `step-00000500/`.
+
+    Frozen weights are not saved. Under torch.distributed, call it on every rank; the first one writes.
+    """
+
+    checkpoint_dir: str | os.PathLike[str]
+    _: KW_ONLY
+    save_every_n_steps: int = 500
+    keep_last: int | None = 3
+    save_on_best_metric: str | None = None
+    lower_is_better: bool = True
+
+    def __post_init__(self) -> None:
+        check_number(self, "save_every_n_steps", low=1, whole=True)
+        check_number(self, "keep_last", low=1, whole=True, optional=True)
+        check_flags(self, "lower_is_better")
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.checkpoint_dir).expanduser()
+
+    def checkpoints(self) -> list[Path]:
+        """Oldest first."""
+        found = (path for path in self.folder.glob("step-*") if _NAME.fullmatch(path.name) and path.is_dir())
+        return sorted(found, key=lambda path: (len(path.name), path.name))
+
+    def best(self) -> Path | None:
+        """The earliest of those with the best value of `save_on_best_metric`."""
+        scores = self._scores()
+        return min(scores, key=scores.__getitem__, default=None)
+
+    def _score(self, metrics: Mapping[str, Any]) -> float:
+        """Lower is better, and infinity is no score."""
+        value = metrics.get(self.save_on_best_metric or "")
+        return math.inf if value is None or not math.isfinite(value) else value if self.lower_is_better else -value
+
+    def _scores(self) -> dict[Path, float]:
+        scores = {}
+        for path in self.checkpoints():
+            with suppress(Damaged):
+                scores[path] = self._score(read_summary(path)["metrics"])
+        return {path: score for path, score in scores.items() if score < math.inf}
+
+    def maybe_checkpoint(
+        self,
+        model: nn.Module,
+        step: int,
+        metrics: Mapping[str, Any] | None = None,
+        *,
+        optimizer: Optimizer | None = None,
+        extra: Any = None,
+    ) -> Path | None:
+        """Save if `step` is a multiple of the interval, or `metrics` are the best so far."""
+        score = self._score(metrics or {})
+        is_best = score < math.inf and ranks.on_first(lambda: score < min(self._scores().values(), default=math.inf))
+        if is_best or step % self.save_every_n_steps == 0:
+            return self.save(model, step, metrics, optimizer=optimizer, extra=extra)
+        return None
+
+    def save(
+        self,
+        model: nn.Module,
+        step: int,
+        metrics: Mapping[str, Any] | None = None,
+        *,
+        optimizer: Optimizer | None = None,
+        extra: Any = None,
+    ) -> Path:
+        path = self.folder / f"step-{step:08d}"
+        figures = {name: float(value) for name, value in (metrics or {}).items() if hasattr(value, "__float__")}
+
+        def write() -> None:
+            parts = {"model": _changing(model), "optimizer": optimizer and optimizer.state_dict(), "extra": extra}
+            try:
+                for leftover in self.folder.glob(f"{PARTIAL}*"):
+                    shutil.rmtree(leftover)
+                write_state(path, {"step": step, "metrics": figures}, parts)
+            except (OSError, SafetensorError) as error:
+                raise CurateError(f"{path} could not be written ({error}). Earlier checkpoints are whole.") from error
+            best = self.best()
+            for old in self.checkpoints()[: -self.keep_last] if self.keep_last else ():
+                if old not in (best, path):
+                    remove_state(old)
+
+        ranks.on_first(write)
+        return path
+
+    def restore(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | None = None,
+        *,
+        path: str | os.PathLike[str] | None = None,
+        check: Callable[[Restored], None] | None = None,
+    ) -> Restored | None:
+        """Load the newest whole checkpoint, or the one at `path`. None if there is none yet.
+
+        `check` can refuse it, by raising, before anything is changed.
+        """
+        damaged = []
+        for candidate in [Path(path)] if path else reversed(self.checkpoints()):
+            try:
+                parts = read_state(candidate)
+            except Damaged as error:
+                damaged.append((candidate, error))
+                continue
+            restored = Restored(candidate, read_summary(candidate)["step"], parts["extra"])
+            if check is not None:
+                check(restored)
+            _load(candidate, parts, model, optimizer)
+            ranks.gather(None)
+            for folder, cause in damaged if ranks.rank() == 0 else ():
+                # Out of the way, as it would otherwise count among those that are kept.
+                shutil.rmtree(aside := folder.with_name(f"damaged-{folder.name}"), ignore_errors=True)
+                log.warning(f"{cause}. It is now {folder.rename(aside).name}, and {candidate.name} is used.")
+            return restored
+        if damaged:
+            raise InputError(f"{damaged[0][1]}, and there is no whole checkpoint. Move it away to start afresh.")
+        return None
+
+
+def _changing(model: nn.Module) -> dict[str, Tensor]:
+    """The weights that train, and the buffers that a model saves, such as a batch norm's."""
+    saved = model.state_dict(keep_vars=True)
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name in saved}
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad} | buffers
+
+
+def _load(path: Path, parts: Mapping[str, Any], model: nn.Module, optimizer: Optimizer | None) -> None:
+    if optimizer is not None and parts["optimizer"] is None:
+        raise InputError(f"{path} was saved without an optimizer.")
+    if mismatch := copy_or_mismatch(parts["model"], _changing(model)):
+        raise InputError(f"{path} is of another model: {mismatch}. Choose another checkpoint_dir.")
+    if optimizer is not None:
+        try:
+            optimizer.load_state_dict(parts["optimizer"])
+        except ValueError as error:
+            raise InputError(f"{path} is of another optimizer: {error}.") from error

@@ -1,0 +1,142 @@
+"""The settings that every trainer has."""
+
+import math
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, get_args
+
+from curate.errors import SettingError
+from curate.settings import check_choice, check_flags, check_number, refuse
+
+Schedule = Literal["cosine", "linear", "constant"]
+Precision = Literal["auto", "bf16", "fp32"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoopConfig:
+    """How the loop steps, evaluates, saves and reports.
+
+    Args:
+        batch_size: Rows of the data (packs, pairs or prompts) in one micro-batch on one rank.
+        gradient_accumulation_steps: Micro-batches in one optimizer step.
+        num_epochs: Passes over the data, unless max_steps is given.
+        max_steps: Take exactly this many optimizer steps, over as many epochs as that needs.
+        learning_rate: The peak learning rate.
+        warmup_steps: Steps in which the learning rate rises from 0.
+        lr_schedule: How it falls to 0 afterwards.
+        weight_decay: AdamW's, for matrices only.
+        adam_beta1: The decay of AdamW's first moment.
+        adam_beta2: The decay of its second moment.
+        adam_epsilon: What is added to its denominator.
+        max_grad_norm: Gradients are scaled down to this norm. None leaves them.
+        seed: Decides the order of the rows, and dropout.
+        shuffle: Whether each epoch has an order of its own.
+        device: auto, cpu, cuda or cuda:N.
+        precision: The format of matrix products. auto is BF16 where the hardware has it.
+        fuse_layers: Whether norms and gated activations use our own backward passes.
+        pass_tokens: Micro-batches are cut between sequences into passes of about this many tokens, which saves
+            memory and changes no gradient. By default 1,024 on a CPU, and no limit on a GPU.
+        max_skipped_steps: A step whose loss or gradient is not finite is skipped. More than this many in a row is an
+            error.
+        eval_every_n_steps: By default, after each epoch. There is always one evaluation at the end.
+        eval_at_start: Whether to evaluate before the first step too.
+        max_eval_batches: Evaluate only on the first so many micro-batches of each rank.
+        best_metric: The evaluation's figure that chooses the best checkpoint, and stops early.
+        lower_is_better: Whether that figure should fall.
+        early_stopping_patience: Stop after this many evaluations in a row that are no better than the best.
+        early_stopping_min_delta: The least change that counts as better, for early stopping.
+        restore_best: Whether the model ends with the weights of the best checkpoint.
+        checkpoint_dir: Where checkpoints go. A run that finds one there continues from it.
+        save_every_n_steps: Steps between checkpoints. There is always one at the end.
+        keep_last: How many of the newest checkpoints stay, beside the best. None keeps all.
+        log_dir: Where metrics.jsonl and curves.png go. By default, checkpoint_dir.
+        tensorboard: Whether to write TensorBoard's events there too.
+        progress: Whether to show a progress bar.
+    """
+
+    batch_size: int = 8
+    gradient_accumulation_steps: int = 1
+    num_epochs: int = 3
+    max_steps: int | None = None
+    learning_rate: float = 2e-4
+    warmup_steps: int = 0
+    lr_schedule: Schedule = "cosine"
+    weight_decay: float = 0.0
+    adam_beta1: float = 0.9
+    adam_beta2: float = 0.999
+    adam_epsilon: float = 1e-8
+    max_grad_norm: float | None = 1.0
+    seed: int = 0
+    shuffle: bool = True
+    device: str = "auto"
+    precision: Precision = "auto"
+    fuse_layers: bool = True
+    pass_tokens: int | None = None
+    max_skipped_steps: int = 10
+    eval_every_n_steps: int | None = None
+    eval_at_start: bool = True
+    max_eval_batches: int | None = None
+    best_metric: str = "eval_loss"
+    lower_is_better: bool = True
+    early_stopping_patience: int | None = None
+    early_stopping_min_delta: float = 0.0
+    restore_best: bool = False
+    checkpoint_dir: str | Path | None = None
+    save_every_n_steps: int = 500
+    keep_last: int | None = 3
+    log_dir: str | Path | None = None
+    tensorboard: bool = False
+    progress: bool = True
+
+    def __post_init__(self) -> None:
+        counts = ("batch_size", "gradient_accumulation_steps", "num_epochs", "save_every_n_steps")
+        check_number(self, *counts, low=1, whole=True)
+        limits = ("max_steps", "pass_tokens", "eval_every_n_steps", "max_eval_batches", "early_stopping_patience")
+        check_number(self, *limits, "keep_last", low=1, whole=True, optional=True)
+        check_number(self, "warmup_steps", "seed", "max_skipped_steps", whole=True)
+        check_number(self, "learning_rate", "weight_decay", "adam_epsilon", "early_stopping_min_delta")
+        check_number(self, "adam_beta1", "adam_beta2", high=math.nextafter(1, 0))
+        check_number(self, "max_grad_norm", optional=True)
+        if self.max_grad_norm == 0:
+            refuse(self, "max_grad_norm", "above 0, or None for no clipping")
+        check_choice(self, "lr_schedule", get_args(Schedule))
+        check_choice(self, "precision", get_args(Precision))
+        flags = (
+            "shuffle",
+            "fuse_layers",
+            "eval_at_start",
+            "lower_is_better",
+            "restore_best",
+            "tensorboard",
+            "progress",
+        )
+        check_flags(self, *flags)
+        if not isinstance(self.device, str) or not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
+            refuse(self, "device", '"auto", "cpu", "cuda" or "cuda:N"')
+        if not isinstance(self.best_metric, str) or not self.best_metric.startswith("eval_"):
+            refuse(self, "best_metric", 'the name of an evaluation\'s figure, such as "eval_loss"')
+        for name in ("checkpoint_dir", "log_dir"):
+            folder = getattr(self, name)
+            if folder is not None and (not isinstance(folder, str | os.PathLike) or not folder or "://" in str(folder)):
+                refuse(self, name, "a local folder, or None")
+        for name, needed, given in (
+            ("restore_best", "checkpoint_dir", self.checkpoint_dir),
+            ("tensorboard", "log_dir or checkpoint_dir", self.logs),
+            ("early_stopping_min_delta", "early_stopping_patience", self.early_stopping_patience),
+        ):
+            if getattr(self, name) and given is None:
+                raise SettingError(f"{type(self).__name__}: {name} needs {needed}.")
+
+    @property
+    def logs(self) -> Path | None:
+        folder = self.log_dir or self.checkpoint_dir
+        return None if folder is None else Path(folder).expanduser()
+
+    def learning_rate_factor(self, done: int, total: int) -> float:
+        """For the step that follows `done` others, as in transformers' schedules."""
+        if done < self.warmup_steps:
+            return done / self.warmup_steps
+        passed = (done - self.warmup_steps) / max(1, total - self.warmup_steps)
+        return {"cosine": (1 + math.cos(math.pi * passed)) / 2, "linear": 1 - passed, "constant": 1.0}[self.lr_schedule]

@@ -1,0 +1,237 @@
+"""The loop: set the model up, resume if there is a checkpoint, then step, evaluate, report and save."""
+
+import logging
+import math
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from curate.errors import CurateError, SettingError
+from curate_train.data.feed import Feed, Position, Step
+from curate_train.fused.swap import fused_layers
+from curate_train.loop import ranks
+from curate_train.loop.accumulator import GradientAccumulator
+from curate_train.loop.callbacks import Callback, Record, TrainingRun
+from curate_train.loop.checkpoints import CheckpointManager, Restored
+from curate_train.loop.config import LoopConfig
+from curate_train.loop.identity import check_same, identity, sole_use
+from curate_train.loop.step import describe_skip, evaluate, take_step
+from curate_train.models.parts import evaluating
+from curate_train.objectives.objective import Objective
+from curate_train.precision.policy import autocast, choose_device, choose_dtype, master_weights
+
+log = logging.getLogger("curate")
+OptimizerFactory = Callable[[list[dict[str, Any]]], Optimizer]
+_NEED_EVAL_DATA = ("eval_every_n_steps", "max_eval_batches", "early_stopping_patience", "restore_best")
+
+
+class Loop:
+    def __init__(self, objective: Objective[Any], config: LoopConfig, eval_feed: Feed | None) -> None:
+        self.objective, self.model, self.config, self.eval_feed = objective, objective.model, config, eval_feed
+        self.device = choose_device(config.device, int(os.environ.get("LOCAL_RANK", 0)))
+        self.dtype = choose_dtype(config.precision, self.device)
+        self.autocast = partial(autocast, self.device, self.dtype)
+
+    def _prepare(self, stack: ExitStack) -> None:
+        """Everything but the move to the device is undone when the stack closes."""
+        if self.device.type == "cuda":
+            stack.enter_context(torch.cuda.device(self.device))
+        stack.enter_context(torch.random.fork_rng([self.device] if self.device.type == "cuda" else []))
+        self.model.to(self.device)
+        stack.enter_context(master_weights(self.model, self.dtype))
+        stack.enter_context(evaluating(self.model, training=True))
+        for module in list(self.model.modules()):
+            if (while_training := getattr(type(module), "while_training", None)) is not None:
+                stack.enter_context(while_training(module))
+        with self.autocast():
+            if self.config.fuse_layers:
+                stack.enter_context(fused_layers(self.model))
+            stack.enter_context(self.objective.active())
+
+    def evaluate(self) -> Record:
+        with ExitStack() as stack:
+            self._prepare(stack)
+            return self._evaluation()
+
+    def _evaluation(self) -> Record:
+        self._seed(0, evaluation=True)
+        with closing(self._eval_batches()) as batches:
+            return evaluate(self.objective, islice(batches, self.config.max_eval_batches), self.autocast)
+
+    def _eval_batches(self) -> Any:
+        assert self.eval_feed is not None
+        with closing(self.eval_feed.read(Position())) as steps:
+            for step, _ in steps:
+                yield step.micro_batches
+                if step.ends_epoch:
+                    return
+
+    def _seed(self, step: int, evaluation: bool = False) -> None:
+        """Anew for each step, so that a checkpoint needs no generator's state, and suits any number of ranks."""
+        entropy = np.random.SeedSequence([self.config.seed, step, ranks.rank(), evaluation])
+        torch.manual_seed(int(entropy.generate_state(1, np.uint64)[0]))
+
+    def train(self, feed: Feed, callbacks: Sequence[Callback], make_optimizer: OptimizerFactory | None) -> TrainingRun:
+        config = self.config
+        if self.eval_feed is None and (idle := next((name for name in _NEED_EVAL_DATA if getattr(config, name)), None)):
+            raise SettingError(f"{idle} needs data to evaluate on: pass eval_data, or data with a validation split.")
+        self.run = run = TrainingRun(self.model, config, config.max_steps or feed.total_steps(config.num_epochs))
+        if config.warmup_steps >= run.total_steps:
+            _warn(f"The run ends after {run.total_steps} steps, within its warm-up of {config.warmup_steps}.")
+        self.feed, self.callbacks = feed, callbacks
+        with ExitStack() as stack:
+            self.checkpoints = self._checkpoint_manager(stack)
+            self._prepare(stack)
+            self.accumulator = GradientAccumulator(self.model.parameters())
+            ranks.copy_from_first(self.accumulator.parameters)
+            self.optimizer = _optimizer(self.accumulator.parameters, config, make_optimizer)
+            self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
+            self.identity = identity(self.model, config, self.optimizer, feed.fingerprint)
+            self._resume()
+            for callback in callbacks:
+                callback.on_train_begin(run)
+                stack.callback(callback.on_train_end, run)
+            if self.eval_feed is not None and config.eval_at_start and not run.step:
+                self._evaluate_and_record()
+            steps = stack.enter_context(closing(feed.steps()))
+            while run.step < run.total_steps and not self._should_stop():
+                self._step(steps)
+            self._finish()
+        return run
+
+    def _checkpoint_manager(self, stack: ExitStack) -> CheckpointManager | None:
+        if (config := self.config).checkpoint_dir is None:
+            return None
+        manager = CheckpointManager(
+            config.checkpoint_dir,
+            save_every_n_steps=config.save_every_n_steps,
+            keep_last=config.keep_last,
+            save_on_best_metric=config.best_metric,
+            lower_is_better=config.lower_is_better,
+        )
+        stack.enter_context(sole_use(manager.folder))
+        return manager
+
+    def _state(self) -> dict[str, Any]:
+        run = self.run
+        return {
+            "identity": self.identity,
+            "total_steps": run.total_steps,
+            "data": self.feed.state_dict(),
+            "history": run.history,
+            "evaluations": run.evaluations,
+        }
+
+    def _resume(self) -> None:
+        run = self.run
+
+        def check(found: Restored) -> None:
+            if not isinstance(found.extra, dict) or "identity" not in found.extra:
+                raise SettingError(f"{found.path} was not saved by a trainer. Choose another checkpoint_dir.")
+            check_same(found.path, found.extra["identity"], self.identity)
+            if found.step > run.total_steps:
+                raise SettingError(f"{found.path} is past this run's last step, {run.total_steps}.")
+
+        if self.checkpoints is None or not (found := self.checkpoints.restore(self.model, self.optimizer, check=check)):
+            return
+        self.feed.load_state_dict(found.extra["data"])
+        run.history, run.evaluations = found.extra["history"], found.extra["evaluations"]
+        run.resumed_from = run.last_checkpoint = found.path
+        before = found.extra["total_steps"]
+        longer = f" It had {before} steps, so its learning rate takes a new course." * (before != run.total_steps)
+        _warn(f"The run continues from {found.path}, at step {found.step} of {run.total_steps}.{longer}")
+
+    def _step(self, steps: Iterator[Step]) -> None:
+        run, config, began = self.run, self.config, time.perf_counter()
+        self._seed(run.step)
+        step = next(steps)
+        factor = config.learning_rate_factor(run.step, run.total_steps)
+        for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
+            group["lr"] = peak * factor
+        figures = take_step(
+            self.objective, step.micro_batches, self.accumulator, self.optimizer, config.max_grad_norm, self.autocast
+        )
+        record = {"step": run.step + 1, "epoch": step.epoch, **figures, "learning_rate": self.peak_rates[0] * factor}
+        record["seconds"] = time.perf_counter() - began
+        record["tokens_per_second"] = record["tokens"] / record["seconds"]
+        run.history.append(record)
+        if "skipped" in record:
+            self._report_skip(record)
+        is_due = run.step % config.eval_every_n_steps == 0 if config.eval_every_n_steps else step.ends_epoch
+        if self.eval_feed is not None and (is_due or run.step == run.total_steps):
+            record |= self._evaluate_and_record()
+        for callback in self.callbacks:
+            callback.on_step_end(run, record)
+        if self.checkpoints is not None:
+            state: dict[str, Any] = {"optimizer": self.optimizer, "extra": self._state()}
+            saved = self.checkpoints.maybe_checkpoint(self.model, run.step, record, **state)
+            run.last_checkpoint = saved or run.last_checkpoint
+
+    def _report_skip(self, record: Record) -> None:
+        _warn(describe_skip(record))
+        allowed = self.config.max_skipped_steps
+        recent = self.run.history[-allowed - 1 :]
+        if len(recent) > allowed and all("origins" in each for each in recent):
+            raise CurateError(
+                f"{describe_skip(record)} That is more than max_skipped_steps={allowed} in a row. Look at those rows, "
+                "or lower the learning rate."
+            )
+
+    def _evaluate_and_record(self) -> Record:
+        figures = {"step": self.run.step, **self._evaluation()}
+        self.run.evaluations.append(figures)
+        for callback in self.callbacks:
+            callback.on_evaluate(self.run, figures)
+        if (name := self.config.best_metric) not in figures:
+            raise SettingError(f"best_metric is {name!r}, and an evaluation gives {', '.join(list(figures)[1:])}.")
+        return figures
+
+    def _should_stop(self) -> bool:
+        run, config = self.run, self.config
+        best, since = math.inf, 0
+        for figures in run.evaluations if config.early_stopping_patience else ():
+            value = figures[config.best_metric]
+            score = math.inf if value is None else value if config.lower_is_better else -value
+            best, since = (score, 0) if score < best - config.early_stopping_min_delta else (best, since + 1)
+        if config.early_stopping_patience and since >= config.early_stopping_patience:
+            run.stopped = "early"
+        run.stopped = next(filter(None, ranks.gather(run.stopped)), None)
+        return run.stopped is not None
+
+    def _finish(self) -> None:
+        run, checkpoints = self.run, self.checkpoints
+        if run.step == run.total_steps and all("skipped" in record for record in run.history):
+            raise CurateError(f"Nothing was learnt, as every step was skipped. {describe_skip(run.history[-1])}")
+        if checkpoints is None or not run.step:
+            return
+        if run.last_checkpoint is None or int(run.last_checkpoint.name.removeprefix("step-")) < run.step:
+            state: dict[str, Any] = {"optimizer": self.optimizer, "extra": self._state()}
+            run.last_checkpoint = checkpoints.save(self.model, run.step, run.history[-1], **state)
+        run.best_checkpoint = checkpoints.best()
+        if self.config.restore_best and run.best_checkpoint is not None:
+            checkpoints.restore(self.model, path=run.best_checkpoint)
+
+
+def _optimizer(weights: Sequence[nn.Parameter], config: LoopConfig, make: OptimizerFactory | None) -> Optimizer:
+    groups = [
+        {"params": chosen, "lr": config.learning_rate, "weight_decay": config.weight_decay if decays else 0.0}
+        for decays in (True, False)
+        if (chosen := [weight for weight in weights if (weight.ndim > 1) == decays])
+    ]
+    if make is not None:
+        return make(groups)
+    return torch.optim.AdamW(groups, betas=(config.adam_beta1, config.adam_beta2), eps=config.adam_epsilon, fused=True)
+
+
+def _warn(message: str) -> None:
+    if ranks.rank() == 0:
+        log.warning(message)

@@ -1,0 +1,103 @@
+"""One optimizer step, and one evaluation."""
+
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from curate_train.loop import ranks
+from curate_train.loop.accumulator import GradientAccumulator
+from curate_train.loop.callbacks import Record
+from curate_train.models.parts import evaluating
+from curate_train.objectives.objective import Loss, Objective, Pass
+
+log = logging.getLogger("curate")
+Autocast = Callable[[], AbstractContextManager[Any]]
+_ORIGINS_SHOWN = 10
+
+
+class _Totals:
+    """Sums stay on the device until `means` is asked for."""
+
+    def __init__(self) -> None:
+        self.tokens = 0
+        self._sums: dict[str, Tensor | float] = defaultdict(float)
+        self._counts: dict[str, float] = defaultdict(float)
+
+    def add(self, work: Pass[Any], loss: Loss) -> None:
+        for name, (total, count) in {"loss": (loss.by_origin.sum(), work.count), **loss.metrics}.items():
+            self._sums[name] += total.detach().double() if isinstance(total, Tensor) else total
+            self._counts[name] += count
+
+    def means(self) -> Record:
+        """Over all ranks. The loss is None if nothing was counted."""
+        own = {name: (float(total), self._counts[name]) for name, total in self._sums.items()}
+        reports = ranks.gather((self.tokens, own))
+        means: Record = {"loss": None}
+        for name in dict.fromkeys(name for _, sums in reports for name in sums):
+            total, count = map(sum, zip(*(sums[name] for _, sums in reports if name in sums), strict=True))
+            means[name] = total / count if count else None
+        return means | {"tokens": sum(tokens for tokens, _ in reports)}
+
+
+def take_step(
+    objective: Objective[Any],
+    micro_batches: Sequence[pa.RecordBatch],
+    accumulator: GradientAccumulator,
+    optimizer: torch.optim.Optimizer,
+    max_grad_norm: float | None,
+    autocast: Autocast,
+) -> Record:
+    """A step that changed nothing has `skipped` in its record, and if it was not finite the `origins` to blame."""
+    totals, seen = _Totals(), []
+    with autocast():
+        passes = objective.passes(micro_batches)
+    for work in passes:
+        totals.tokens += work.tokens
+        if work.count:
+            with autocast():
+                loss = objective.loss(work.data)
+            accumulator.accumulate(loss.by_origin.sum(), work.count)
+            totals.add(work, loss)
+            seen.append((work.origins, loss.by_origin.detach()))
+    record = totals.means()
+    if record["loss"] is not None and not math.isfinite(record["loss"]):
+        accumulator.reset()
+        blamed = [origins[int(place)] for origins, terms in seen for place in (~terms.isfinite()).nonzero()]
+        return record | {"grad_norm": None, "skipped": "the loss is not finite", "origins": _of_all_ranks(blamed)}
+    record["grad_norm"] = norm = accumulator.apply_update(optimizer, max_grad_norm)
+    if norm is None:
+        return record | {"skipped": "no row has a target"}
+    if not math.isfinite(norm):
+        blamed = [origin for origins, _ in seen for origin in origins]
+        return record | {"skipped": "the gradient is not finite", "origins": _of_all_ranks(blamed)}
+    return record
+
+
+def _of_all_ranks(origins: list[str]) -> list[str]:
+    return [origin for own in ranks.gather(origins) for origin in own]
+
+
+def describe_skip(record: Record) -> str:
+    origins = record.get("origins", [])
+    more = f" and {len(origins) - _ORIGINS_SHOWN} more" if len(origins) > _ORIGINS_SHOWN else ""
+    rows = f", on {', '.join(origins[:_ORIGINS_SHOWN])}{more}" if origins else ""
+    return f"Step {record['step']} was not applied: {record['skipped']}{rows}."
+
+
+@torch.no_grad()
+def evaluate(objective: Objective[Any], steps: Iterable[Sequence[pa.RecordBatch]], autocast: Autocast) -> Record:
+    totals = _Totals()
+    with evaluating(objective.model), autocast():
+        for micro_batches in steps:
+            for work in objective.passes(micro_batches):
+                totals.tokens += work.tokens
+                if work.count:
+                    totals.add(work, objective.loss(work.data))
+    return {f"eval_{name}": value for name, value in totals.means().items()}

@@ -1,0 +1,1 @@
+"""Loading and exporting models with their tokenizers."""

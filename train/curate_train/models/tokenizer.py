@@ -1,0 +1,88 @@
+"""A model's tokenizer: finding it, checking data against it, and saving it with the template that the data had."""
+
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers import AutoTokenizer
+
+from curate.errors import InputError
+from curate.tokens.tokenizer import sha256
+from curate_train.models.parts import find_transformer
+
+log = logging.getLogger("curate")
+
+
+def source_of(model: nn.Module) -> str | None:
+    """The name or folder that the weights came from. A model built from a config has none, whatever its config says."""
+    transformer = find_transformer(model)
+    # Only `from_pretrained` leaves this attribute.
+    return transformer.name_or_path or None if hasattr(transformer, "_weight_conversions") else None
+
+
+def load_tokenizer(source: str, revision: str | None = None) -> Any:
+    """None if the source has no tokenizer."""
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)
+    except (OSError, ValueError, TypeError, AttributeError, ImportError):
+        return None
+    # Without files, transformers builds one that knows only its special tokens.
+    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
+
+
+def tokenizer_of(model: nn.Module) -> Any:
+    """The transformers model's attribute `tokenizer`, which is filled from its source on first use. It may be None."""
+    if (transformer := find_transformer(model)) is None:
+        return None
+    if not hasattr(transformer, "tokenizer"):
+        source = source_of(model)
+        transformer.tokenizer = source and load_tokenizer(source)
+    return transformer.tokenizer
+
+
+def save_tokenizer(model: nn.Module, folder: Path) -> None:
+    if (tokenizer := tokenizer_of(model)) is not None:
+        tokenizer.save_pretrained(folder)
+
+
+def check_vocabulary(model: nn.Module, data_name: str, facts: Mapping[str, Any]) -> None:
+    """`facts` are what Tokenize recorded."""
+    if (tokenizer := tokenizer_of(model)) is None:
+        return
+    vocabulary = sorted(tokenizer.get_vocab().items())
+    # Tokens that were added afterwards, such as one for padding, change the meaning of no id in the data.
+    earlier = [(token, number) for token, number in vocabulary if number < facts["vocab_size"]]
+    if facts["vocabulary_sha256"] not in (sha256(json.dumps(vocabulary)), sha256(json.dumps(earlier))):
+        name = tokenizer.name_or_path or "the model's tokenizer"
+        raise InputError(
+            f"{data_name} was tokenised with another vocabulary ({facts['vocab_size']:,} tokens) than that of {name} "
+            f"({len(vocabulary):,} tokens), so its ids would mean other words. Tokenise it again with the model's "
+            "tokenizer, or if you changed the model's on purpose, give the trainer yours as tokenizer=."
+        )
+
+
+def adopt_template(model: nn.Module, template: str) -> None:
+    """Make the model prompt and stop as its training data did."""
+    tokenizer, transformer = tokenizer_of(model), find_transformer(model)
+    own = getattr(tokenizer, "chat_template", None)
+    if tokenizer is None or template in (own.values() if isinstance(own, dict) else [own]):
+        return
+    log.warning("The model takes the chat template that it is tuned with, in the place of its own.")
+    tokenizer.chat_template = template
+    if (end := end_of_turn(tokenizer)) is not None and transformer.generation_config is not None:
+        stops = transformer.generation_config.eos_token_id
+        stops = [] if stops is None else [stops] if isinstance(stops, int) else list(stops)
+        transformer.generation_config.eos_token_id = stops if end in stops else [*stops, end]
+
+
+def end_of_turn(tokenizer: Any) -> int | None:
+    """The first special token that the chat template puts after a reply."""
+    reply = "The reply."
+    turns = [{"role": "user", "content": "A request."}, {"role": "assistant", "content": reply}]
+    after = tokenizer.apply_chat_template(turns, tokenize=False).rpartition(reply)[2]
+    ids = tokenizer.encode(after, add_special_tokens=False)
+    special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+    return next((number for number in ids if number in special and number != tokenizer.unk_token_id), None)

@@ -1,0 +1,1 @@
+"""What is minimised: each objective runs the forward passes, and declares its denominator."""

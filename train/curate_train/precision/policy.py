@@ -1,0 +1,76 @@
+"""Which format the arithmetic runs in, and which one each weight is held in while the model trains."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from curate.errors import SettingError
+
+_FORMATS = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether the hardware multiplies BF16 itself. Emulated, it is slower than FP32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    able = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return device.type == "cpu" and able and torch.backends.mkldnn.is_available()
+
+
+def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
+    if precision == "auto":
+        return torch.bfloat16 if has_bf16(device) else torch.float32
+    return _FORMATS[precision]
+
+
+def choose_device(name: str, local_rank: int = 0) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name, local_rank) if name == "cuda" else torch.device(name)
+    if device.type == "cuda" and device.index >= torch.cuda.device_count():
+        raise SettingError(f"device={name!r} needs GPU {device.index}, but torch sees {torch.cuda.device_count()}.")
+    return device
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
+    # Its cache would keep the casts of weights across an optimizer step.
+    narrow = dtype != torch.float32
+    return torch.autocast(device.type, dtype if narrow else None, enabled=narrow, cache_enabled=False)
+
+
+def compute_dtype(tensor: Tensor) -> torch.dtype:
+    """The format in which a matrix product with this tensor would run."""
+    kind = tensor.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
+
+
+@contextmanager
+def master_weights(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+    """Hold what trains in FP32, and frozen matrices in `dtype`.
+
+    Frozen weights come back exactly as they were. Trained ones go back to the format that they came in, which is what
+    BF16 arithmetic saw of them. If the arithmetic was wider than that, the whole model stays in FP32.
+    """
+    before: list[tuple[nn.Parameter, torch.dtype, Tensor | None]] = []
+    for weight in model.parameters():
+        if not weight.is_floating_point():
+            continue
+        wanted = torch.float32 if weight.requires_grad else dtype
+        # Frozen norms and biases are too small to gain from narrowing.
+        if weight.dtype == wanted or (weight.ndim < 2 and weight.dtype == torch.float32):
+            continue
+        cast = weight.data.to(wanted)
+        exact = weight.requires_grad or torch.equal(cast.to(weight.dtype), weight.data)
+        before.append((weight, weight.dtype, None if exact else weight.data.cpu()))
+        weight.data, weight.grad = cast, None
+    try:
+        yield
+    finally:
+        stay_wide = dtype == torch.float32 and any(weight.requires_grad for weight, _, _ in before)
+        for weight, original, kept in before:
+            if not stay_wide:
+                weight.grad = None
+                weight.data = weight.data.to(original) if kept is None else kept.to(weight.device)

@@ -1,0 +1,1 @@
+"""The named trainers: thin constructors over the loop and an objective."""

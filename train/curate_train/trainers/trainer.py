@@ -1,0 +1,102 @@
+"""What the named trainers share: checking their arguments, opening the data, and starting the loop."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from typing import Any, ClassVar, Generic, TypeVar
+
+from torch import nn
+
+from curate.errors import SettingError
+from curate_train.data.feed import Feed, has_split, open_feed
+from curate_train.loop import ranks
+from curate_train.loop.callbacks import Callback, Record, TrainingRun
+from curate_train.loop.config import LoopConfig
+from curate_train.loop.run import Loop, OptimizerFactory
+from curate_train.models.parts import transformer_of
+from curate_train.models.tokenizer import adopt_template, check_vocabulary
+from curate_train.objectives.objective import Objective
+from curate_train.reporting import reporters
+
+Config = TypeVar("Config", bound=LoopConfig)
+_VALIDATION = "validation"
+
+
+class Trainer(ABC, Generic[Config]):
+    """`tokenizer` takes the place of the model's own. `optimizer` makes one from parameter groups, instead of AdamW."""
+
+    config_type: ClassVar[type[LoopConfig]]
+
+    def __init__(
+        self,
+        model: nn.Module,
+        config: Config | None = None,
+        *,
+        tokenizer: Any = None,
+        callbacks: Sequence[Callback] = (),
+        optimizer: OptimizerFactory | None = None,
+    ) -> None:
+        name, transformer = type(self).__name__, transformer_of(model)
+        settings: Any = self.config_type() if config is None else config
+        if not isinstance(settings, self.config_type):
+            raise SettingError(f"{name} takes a {self.config_type.__name__}, not a {type(config).__name__}.")
+        if not isinstance(callbacks, Sequence) or not all(isinstance(each, Callback) for each in callbacks):
+            raise SettingError(f"{name}: callbacks must be a list of curate_train.Callback objects.")
+        if optimizer is not None:
+            _check_optimizer(name, optimizer, settings)
+        if tokenizer is not None:
+            if not hasattr(tokenizer, "apply_chat_template"):
+                raise SettingError(f"{name}: tokenizer must be one of transformers, not a {type(tokenizer).__name__}.")
+            transformer.tokenizer = tokenizer
+        self.model, self.callbacks, self._optimizer = model, list(callbacks), optimizer
+        self.config: Config = settings  # type: ignore[assignment]
+
+    @abstractmethod
+    def _objective(self) -> Objective[Any]: ...
+
+    def train(self, data: Any, eval_data: Any = None) -> TrainingRun:
+        """`data` is an output folder, a Pipeline, a `datasets.Dataset` or a loader.
+
+        `eval_data` is by default its validation split, if it has one. False turns evaluation off.
+        """
+        with ExitStack() as stack:
+            feed = stack.enter_context(closing(self._open(data, training=True)))
+            if eval_data is None and has_split(data, _VALIDATION):
+                eval_data = data
+            eval_feed = None if eval_data is None or eval_data is False else self._open(eval_data, training=False)
+            self._adopt_template(feed)
+            callbacks = [*self.callbacks, *(reporters(self.config) if ranks.rank() == 0 else ())]
+            return Loop(self._objective(), self.config, eval_feed).train(feed, callbacks, self._optimizer)
+
+    def evaluate(self, data: Any, split: str | None = None) -> Record:
+        """The figures of one evaluation on `split`: by default the validation split if there is one, else train."""
+        return Loop(self._objective(), self.config, self._open(data, training=False, split=split)).evaluate()
+
+    def _open(self, data: Any, training: bool, split: str | None = None) -> Feed:
+        config = self.config
+        feed = open_feed(
+            data,
+            split=split or (_VALIDATION if not training and has_split(data, _VALIDATION) else "train"),
+            batch_size=config.batch_size,
+            accumulation=config.gradient_accumulation_steps if training else 1,
+            seed=config.seed,
+            shuffle=config.shuffle and training,
+            rank=ranks.rank(),
+            world_size=ranks.world_size(),
+        )
+        for name, facts in feed.token_facts:
+            check_vocabulary(self.model, name, facts)
+        return feed
+
+    def _adopt_template(self, feed: Feed) -> None:
+        templates = {name: facts["chat_template"] for name, facts in feed.token_facts if "chat_template" in facts}
+        if len(set(templates.values())) == 1:
+            adopt_template(self.model, next(iter(templates.values())))
+
+
+def _check_optimizer(name: str, optimizer: object, config: LoopConfig) -> None:
+    if not callable(optimizer):
+        raise SettingError(f"{name}: optimizer must make one from parameter groups, as the class torch.optim.SGD does.")
+    for setting in ("adam_beta1", "adam_beta2", "adam_epsilon"):
+        if getattr(config, setting) != getattr(LoopConfig, setting):
+            raise SettingError(f"{name}: {setting} is for the default optimizer. Give yours its own.")
