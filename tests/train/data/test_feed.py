@@ -150,11 +150,11 @@ def test_resuming_reads_none_of_the_skipped_parts(tmp_path, monkeypatch, reads):
 
 def test_loading_a_state_moves_open_steps_and_closing_stops_the_thread():
     feed = open_feed(rows(30), batch_size=4)
-    start, steps = feed.state_dict(), feed.steps()
+    start, steps, others = feed.state_dict(), feed.steps(), set(threading.enumerate())
     first, second = next(steps), next(steps)
     feed.load_state_dict(start)
     assert next(steps) == first != second
-    threads = [thread for thread in threading.enumerate() if thread.name.startswith("curate-prefetch")]
+    threads = set(threading.enumerate()) - others
     feed.close()
     assert threads and not any(thread.is_alive() for thread in threads)
 
