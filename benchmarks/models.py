@@ -64,8 +64,8 @@ def documents(data: Path, **model: Any) -> None:
     texts, paths = column(file, "text"), np.array(column(file, "path"))
     for threshold in (0.9, 0.95, 0.98):
         stage = SemanticDeduplicator(threshold, annotate=True, **model)
-        similarity, twins = noted(texts, stage, "semantic_similarity", "semantic_twin_line")
-        dropped = similarity >= threshold
+        reasons, twins = noted(texts, stage, "semantic_reason", "semantic_twin_line")
+        dropped = reasons == "semantic_duplicate"
         right = int((paths[twins[dropped].astype(int) - 1] == paths[dropped]).sum())
         print(f"at {threshold}: {right} of {len(set(paths))} second versions, and {dropped.sum() - right} other pages")
 

@@ -9,7 +9,7 @@ from torch.nn.functional import silu
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """silu(gate) · up"""
-    result: Tensor = _SwiGlu.apply(gate, up)
+    result: Tensor = _SwiGlu.apply(gate, up)  # type: ignore[no-untyped-call]
     return result
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     """weight · x / sqrt(mean(x²) + epsilon), with the statistics in FP32."""
-    result: Tensor = _RmsNorm.apply(x, weight, epsilon)
+    result: Tensor = _RmsNorm.apply(x, weight, epsilon)  # type: ignore[no-untyped-call]
     return result
 
 

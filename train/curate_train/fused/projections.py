@@ -27,7 +27,7 @@ def project(x: Tensor, projections: Sequence[Projection]) -> list[Tensor]:
     flat = x.to(compute_dtype(x)).reshape(-1, x.shape[-1])
     factors = [factor for projection in projections for factor in (projection.down, projection.up)]
     with torch.autocast(x.device.type, enabled=False):
-        outputs = _Project.apply(flat, projections, *factors)
+        outputs = _Project.apply(flat, projections, *factors)  # type: ignore[no-untyped-call]
     return [output.view(*x.shape[:-1], output.shape[-1]) for output in outputs]
 
 

@@ -39,7 +39,7 @@ def token_logprobs(hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
     """log softmax(head.logits(hidden))[i, targets[i]] for each row i. The products run in the dtype of `hidden`."""
     wants_gradient = torch.is_grad_enabled() and hidden.requires_grad
     with torch.autocast(hidden.device.type, enabled=False):
-        result: Tensor = _TokenLogprobs.apply(hidden, *head, targets, wants_gradient)
+        result: Tensor = _TokenLogprobs.apply(hidden, *head, targets, wants_gradient)  # type: ignore[no-untyped-call]
     return result
 
 
