@@ -11,8 +11,9 @@ TORCH ?= torch==2.13.0
 
 .PHONY: demo test test-slow lint
 
-demo: $(VENV)/.core
+demo: $(VENV)/.train
 	$(BIN)/curate demo --out $(OUT)
+	$(BIN)/curate-train demo --data $(OUT) --out $(OUT:/=)-trained
 
 test: $(VENV)/.test
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 $(ARGS)
@@ -30,8 +31,9 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Needs Python 3.11 or later: make PYTHON=...")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.core: pyproject.toml | $(BIN)/pip
-	$(INSTALL) --editable .
+$(VENV)/.train: pyproject.toml | $(BIN)/pip
+	$(INSTALL) '$(TORCH)'
+	$(INSTALL) --editable '.[train]'
 	@touch $@
 
 $(VENV)/.test: pyproject.toml | $(BIN)/pip

@@ -4,7 +4,9 @@ import json
 import math
 from pathlib import Path
 
+from curate.errors import CurateError
 from curate_train.loop.callbacks import Callback, Record, TrainingRun
+from curate_train.reporting.records import so_far
 
 
 class MetricsFile(Callback):
@@ -13,17 +15,22 @@ class MetricsFile(Callback):
 
     def on_train_begin(self, run: TrainingRun) -> None:
         """Written anew from the checkpoint, so that the steps which a kill undid do not stand twice."""
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        first = [figures for figures in run.evaluations if figures["step"] == 0]
-        self._path.write_text("".join(map(_line, first + run.history)))
+        self._write(so_far(run), "w")
 
     def on_evaluate(self, run: TrainingRun, figures: Record) -> None:
         if run.step == 0:
             self.on_step_end(run, figures)
 
     def on_step_end(self, run: TrainingRun, record: Record) -> None:
-        with self._path.open("a") as file:
-            file.write(_line(record))
+        self._write([record], "a")
+
+    def _write(self, records: list[Record], mode: str) -> None:
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._path.open(mode) as file:
+                file.writelines(map(_line, records))
+        except OSError as error:
+            raise CurateError(f"{self._path} cannot be written ({error}). Choose another log_dir.") from error
 
 
 def _line(record: Record) -> str:

@@ -1,0 +1,4 @@
+from curate_train.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="curate-train")

@@ -1,0 +1,50 @@
+"""The `curate-train` command. torch loads only once a command runs, so that `--help` is quick."""
+
+import io
+import logging
+import sys
+from typing import Any
+
+import click
+
+from curate import __version__
+from curate.cli.terminal import printable
+from curate.errors import CurateError
+from curate_train.cli.commands import TRAINERS, chat, demo, trainer_command
+
+_OF_THE_EXTRA = {"jsonargparse", "safetensors", "torch", "transformers", "yaml"}
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # The progress bar swaps sys.stderr, to keep such lines above itself.
+        print(printable(record.getMessage()), file=sys.stderr)
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # A model replies in any script, whatever the locale.
+            sys.stdout.reconfigure(errors="backslashreplace")
+        log, handler = logging.getLogger("curate"), _Warnings(logging.WARNING)
+        log.addHandler(handler)
+        try:
+            return super().invoke(ctx)
+        except CurateError as error:
+            raise click.ClickException(printable(str(error))) from error
+        except ModuleNotFoundError as error:
+            cause = error.__cause__ if isinstance(error.__cause__, ModuleNotFoundError) else error
+            if (name := (cause.name or "").partition(".")[0]) not in _OF_THE_EXTRA:
+                raise
+            raise click.ClickException(f"Training needs {name}: pip install 'curate-llm[train]'") from error
+        finally:
+            log.removeHandler(handler)
+
+
+@click.group(
+    cls=_Commands,
+    commands=[*map(trainer_command, TRAINERS), chat, demo],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(__version__, message="curate-train %(version)s")
+def main() -> None:
+    """Train a model on what a curate pipeline wrote, and try it."""

@@ -1,0 +1,160 @@
+"""A training command's flags and YAML, which jsonargparse makes from the config classes and their docstrings."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Literal, NoReturn
+
+import click
+import yaml
+from jsonargparse import ArgumentParser
+
+import curate_train
+from curate.cli.terminal import printable
+from curate.errors import SettingError
+from curate.settings import refuse
+from curate_train.adapters.config import PeftConfig
+from curate_train.loop.config import LoopConfig
+
+FULL = "full"
+# A method's config class, by its name in curate_train, and the defaults in which the command differs from the class.
+METHODS: dict[str, tuple[str, dict[str, Any]]] = {"lora": ("LoraConfig", {"target_modules": "all-linear"})}
+_DEFAULT_METHOD = "lora"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """What to train, on what, and where the result goes.
+
+    Args:
+        model: A hub name or a model's folder.
+        data: A pipeline's output folder.
+        eval_data: Another one to evaluate on. By default the validation split of the data, if it has one.
+        evaluate: Whether to evaluate at all.
+        out: The folder for the result, the metrics and the checkpoints.
+        merge: Whether to write the model with the adapter in its weights too.
+        checkpoints: Whether to save checkpoints, from which the same command continues.
+        dtype: The format in which the model is loaded and written. auto is its own, or FP32 on a machine with no BF16.
+    """
+
+    model: str
+    data: str
+    eval_data: str | None = None
+    evaluate: bool = True
+    out: str = "runs"
+    merge: bool = False
+    checkpoints: bool = True
+    dtype: Literal["auto", "bf16", "fp32"] = "auto"
+
+    def __post_init__(self) -> None:
+        for name in ("model", "data", "eval_data", "out"):
+            if getattr(self, name) == "":
+                refuse(self, name, "a name")
+        if self.eval_data is not None and not self.evaluate:
+            refuse(self, "evaluate", "true when eval_data is given")
+
+
+@dataclass(frozen=True)
+class Options:
+    """`adapter` is None in full fine-tuning. `text` is all of it as YAML."""
+
+    job: Job
+    config: LoopConfig
+    adapter: PeftConfig | None
+    text: str
+
+
+class _UsageError(click.ClickException):
+    """click's own would print a usage line that knows none of the flags."""
+
+    exit_code = 2
+
+
+class _Parser(ArgumentParser):
+    def add_argument(self, *names: Any, **settings: Any) -> Any:
+        """Flags have dashes where YAML's keys have underscores, and a switch needs no value."""
+        if settings.get("type") is bool:
+            settings |= {"nargs": "?", "const": True}
+        return super().add_argument(*(name.replace("_", "-") for name in names), **settings)
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise _UsageError(f"{printable(' '.join(message.split()))}\nSee `{self.prog} --help`.") from ex
+
+
+def parse_options(command: str, summary: str, config_type: type[LoopConfig], arguments: Sequence[str]) -> Options:
+    method = _method(arguments)
+    parser = _Parser(
+        prog=f"curate-train {command}",
+        usage="%(prog)s --model MODEL --data DIR [options]",
+        description=summary,
+        print_config="--print-config",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--config", action="config", help="A YAML file of these settings. Flags after it win.")
+    methods = "The kind of adapter, or full to train every weight. It decides which --adapter flags there are."
+    parser.add_argument("--method", choices=[*METHODS, FULL], default=_DEFAULT_METHOD, help=methods)
+    parser.add_class_arguments(Job)
+    parser.add_class_arguments(config_type)
+    parser.set_defaults(out=f"runs/{command}")
+    _restate_default(parser, "checkpoint_dir", "By default, OUT/checkpoints.")
+    _restate_default(parser, "log_dir", "By default, OUT.")
+    adapter_type = None
+    if method in METHODS:
+        class_name, defaults = METHODS[method]
+        parser.add_class_arguments(adapter_type := getattr(curate_train, class_name), "adapter")
+        for name, value in defaults.items():
+            parser.set_defaults({f"adapter.{name}": value})
+            _restate_default(parser, f"adapter.{name}", "")
+
+    parsed = parser.parse_args(list(arguments))
+    job, settings = Job(**_fields_of(Job, parsed)), _fields_of(config_type, parsed)
+    if job.merge and adapter_type is None:
+        raise SettingError("--merge is for adapters. Full fine-tuning writes the whole model without it.")
+    if job.checkpoints:
+        settings["checkpoint_dir"] = settings["checkpoint_dir"] or Path(job.out) / "checkpoints"
+    else:
+        for name in ("checkpoint_dir", "save_every_n_steps", "keep_last", "restore_best"):
+            if settings[name] != getattr(config_type, name):
+                raise SettingError(f"{name} has no effect with --checkpoints false. Leave one of them out.")
+    settings["log_dir"] = settings["log_dir"] or job.out
+    adapter = adapter_type and parser.instantiate(parsed).adapter
+    return Options(job, config_type(**settings), adapter, parser.dump(parsed))
+
+
+def _fields_of(kind: Any, parsed: Any) -> dict[str, Any]:
+    return {field.name: getattr(parsed, field.name) for field in fields(kind) if field.init}
+
+
+def _restate_default(parser: ArgumentParser, key: str, sentence: str) -> None:
+    """A docstring tells of the class's default, which is not the command's."""
+    action = next(action for action in parser._actions if action.dest == key)
+    action.help = f"{re.sub(r'(?s) *By default.*', '', action.help or '')} {sentence}".strip()
+
+
+def _method(arguments: Sequence[str]) -> str:
+    """The last that a flag or a file names. It must be known first, as it decides which other flags exist."""
+    scout = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    scout.add_argument("--method", dest="said", action="append", type=lambda name: {"method": name})
+    scout.add_argument("--config", dest="said", action="append", type=_read_yaml)
+    try:
+        found, others = scout.parse_known_args(arguments)
+    except argparse.ArgumentError as error:
+        raise _UsageError(printable(str(error))) from error
+    said = found.said or []
+    method = next((str(each["method"]) for each in reversed(said) if "method" in each), _DEFAULT_METHOD)
+    keys = [*others, *(f"--{key}" for each in said for key in each)]
+    if method == FULL and (stray := next((key for key in keys if re.match(r"--adapter\b", key)), None)):
+        raise SettingError(f"--method full trains no adapter, so {stray} would have no effect. Leave one of them out.")
+    return method
+
+
+def _read_yaml(name: str) -> dict[str, Any]:
+    try:
+        settings = yaml.safe_load(Path(name).expanduser().read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise argparse.ArgumentTypeError(f"{name} cannot be read: {' '.join(str(error).split())}") from error
+    if not isinstance(settings, dict):
+        raise argparse.ArgumentTypeError(f"{name} must hold lines of `setting: value`, as --print-config gives.")
+    return settings

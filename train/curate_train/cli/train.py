@@ -1,0 +1,148 @@
+"""What every training command does: check, load, train, write the result, and say where it is."""
+
+import os
+import shlex
+import signal
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+import click
+import torch
+from torch import nn
+from transformers.utils.logging import disable_progress_bar
+
+import curate_train
+from curate.cli.terminal import show
+from curate.errors import InputError, SettingError
+from curate_train.adapters.model import PeftModel
+from curate_train.cli import output
+from curate_train.cli.options import Options, parse_options
+from curate_train.loop.callbacks import Callback, Record, TrainingRun
+from curate_train.loop.checkpoints import CheckpointManager
+from curate_train.models.loading import load_model, save_model
+
+_DTYPES = {"auto": None, "bf16": torch.bfloat16, "fp32": torch.float32}
+
+
+def run_command(command: str, trainer_name: str, summary: str, arguments: list[str]) -> None:
+    trainer_type = getattr(curate_train, trainer_name)
+    options = parse_options(command, summary, trainer_type.config_type, arguments)
+    job, config, out = options.job, options.config, Path(options.job.out).expanduser()
+    source = output.model_in(job.model)
+    _check(options, source, out)
+    hide_bars_in_logs()
+    with output.claimed(out):
+        resumes = config.checkpoint_dir is not None and CheckpointManager(config.checkpoint_dir).checkpoints()
+        if (earlier := output.results(out)) and not resumes:
+            raise SettingError(
+                f"{earlier[0]} is the result of an earlier run, and there is no checkpoint to continue. Remove it, or "
+                "choose another --out."
+            )
+        model = _model(options, source)
+        stop = _StopOnSignal()
+        callbacks = [_SettingsFile(out / "settings.yaml", options.text), *([stop] if job.checkpoints else [])]
+        run = trainer_type(model, config, callbacks=callbacks).train(job.data, job.evaluate and job.eval_data)
+        if stop.received and run.stopped == "requested" and run.step < run.total_steps:
+            click.echo(f"Stopped at step {run.step} of {run.total_steps}. The same command continues.", err=True)
+            sys.exit(128 + stop.received)
+        _write_results(model, out, job.merge)
+    show_summary(run, out)
+
+
+def _check(options: Options, source: str, out: Path) -> None:
+    """What can be seen before a model is loaded."""
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise SettingError("curate-train runs in one process. Under torchrun, call the trainer from a script.")
+    for folder in filter(None, (options.job.data, options.job.eval_data)):
+        if "://" not in folder and not Path(folder).expanduser().exists():
+            raise InputError(f"{folder} does not exist. Give the output folder of a pipeline that tokenises.")
+    config = options.config
+    for name, path in (("model", source), ("checkpoint_dir", config.checkpoint_dir), ("log_dir", config.log_dir)):
+        for result in (out / output.ADAPTER, out / output.MODEL):
+            if path is not None and Path(path).expanduser().resolve().is_relative_to(result.resolve()):
+                raise SettingError(f"{name} is in {result}, which the result would replace. Choose another --out.")
+
+
+def _model(options: Options, source: str) -> nn.Module:
+    model: nn.Module = load_model(source, dtype=_DTYPES[options.job.dtype])
+    if isinstance(model, PeftModel):
+        raise SettingError(
+            f"{source} is an adapter. To train on top of it, repeat its command with --merge, and give --model the "
+            f"folder `{output.MODEL}` that this writes."
+        )
+    return model if options.adapter is None else PeftModel(model, options.adapter)
+
+
+def _write_results(model: nn.Module, out: Path, merge: bool) -> None:
+    if isinstance(model, PeftModel):
+        output.publish(out / output.ADAPTER, model.save_adapters)
+        # One that was merged before would be of an older adapter, so it is brought up to date.
+        if not merge and not (out / output.MODEL).exists():
+            return
+        model = model.merge_and_unload()
+    else:
+        output.withdraw(out / output.ADAPTER)
+    output.publish(out / output.MODEL, lambda folder: save_model(model, folder))
+
+
+def hide_bars_in_logs() -> None:
+    if not sys.stderr.isatty():
+        disable_progress_bar()
+
+
+def show_summary(run: TrainingRun, out: Path) -> None:
+    lines = [f"Trained for {run.step:,} steps{', and stopped early' * (run.stopped == 'early')}."]
+    if skipped := sum("skipped" in record for record in run.history):
+        lines.append(f"{skipped:,} of them were skipped; metrics.jsonl says why.")
+    if losses := [each for each in run.evaluations if each.get("eval_loss") is not None]:
+        ends = [losses[0], losses[-1]][: len(losses)]
+        lines.append("Held-out loss: " + ", ".join(f"{e['eval_loss']:.4f} at step {e['step']}" for e in ends) + ".")
+    if run.config.restore_best and run.best_checkpoint is not None:
+        lines.append(f"The result has the weights of the best checkpoint, {run.best_checkpoint.name}.")
+    lines += [f"The {folder.name} is in {folder}." for folder in output.results(out)]
+    lines.append(f"Metrics and curves are in {run.config.logs}.")
+    if getattr(getattr(run.model, "tokenizer", None), "chat_template", None):
+        lines.append(f"To try it: curate-train chat --model {shlex.quote(str(out))}")
+    show(lines)
+
+
+class _SettingsFile(Callback):
+    """Written once the run is accepted, so that a refused command leaves that of the run before."""
+
+    def __init__(self, path: Path, text: str) -> None:
+        self._path, self._text = path, text
+
+    def on_train_begin(self, run: TrainingRun) -> None:
+        self._path.write_text(self._text, encoding="utf-8")
+
+
+class _StopOnSignal(Callback):
+    """The first Ctrl-C or SIGTERM ends the run after its step, with a checkpoint. A second does what it always does."""
+
+    def __init__(self) -> None:
+        self.received = 0
+        self._before: dict[int, Any] = {}
+
+    def on_train_begin(self, run: TrainingRun) -> None:
+        if threading.current_thread() is threading.main_thread():
+            heeded = [each for each in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(each) != signal.SIG_IGN]
+            self._before = {number: signal.signal(number, self._receive) for number in heeded}
+
+    def _receive(self, number: int, _: object) -> None:
+        self.received = number
+        self._restore()
+        # `print` may be what the signal interrupted, and cannot be entered twice.
+        os.write(2, b"\nStopping after this step, with a checkpoint. Ctrl-C stops at once.\n")
+
+    def on_step_end(self, run: TrainingRun, record: Record) -> None:
+        if self.received:
+            run.stop()
+
+    def on_train_end(self, run: TrainingRun) -> None:
+        self._restore()
+
+    def _restore(self) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
