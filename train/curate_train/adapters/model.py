@@ -178,13 +178,21 @@ class PeftModel(nn.Module):
         config, saved = files.read_config(folder), files.read_tensors(folder)
         arriving = "arriving" + "_" * max(map(len, [name, *self.peft_config]))
         self.add_adapter(arriving, config)
-        # peft adds the whole weight of an adapted head, which is the model's own.
-        saved = {key: tensor for key, tensor in saved.items() if not key.endswith(".base_layer.weight")}
-        if mismatch := copy_or_mismatch(saved, self._stored(arriving)):
+        if mismatch := self._take_own_weights(saved) or copy_or_mismatch(saved, self._stored(arriving)):
             self._remove(arriving)
             base = files.read_options(folder).get("base_model_name_or_path") or "a model with no name"
             raise InputError(f"{folder}, made for {base}, does not fit this model: {mismatch}.")
         self._rename(arriving, name)
+
+    def _take_own_weights(self, saved: dict[str, Tensor]) -> str | None:
+        """peft adds the whole weight of an adapted head. Remove it from `saved`, and say if it is not the model's."""
+        for path, layer in self._layers.items():
+            if (theirs := saved.pop(key := f"{_PREFIX}{path}.base_layer.weight", None)) is not None:
+                ours = layer.weight.detach().cpu().float()
+                # One of them may have been rounded to BF16.
+                if ours.shape != theirs.shape or not torch.allclose(ours, theirs.float(), rtol=2**-7, atol=1e-6):
+                    return f"{key} differs from the model's own"
+        return None
 
     def _rename(self, old: str, new: str) -> None:
         active = self.active_adapter
@@ -199,6 +207,8 @@ class PeftModel(nn.Module):
     def _remove(self, name: str) -> None:
         for path in self._adapters(name):
             del self._layers[path].adapters[name]
+            if not self._layers[path].adapters:
+                self.wrapped.set_submodule(path, self._layers.pop(path).base_layer)
         self.peft_config.pop(name, None)
         self._biases.pop(name, None)
 

@@ -41,12 +41,7 @@ def matches(path: str, targets: Targets) -> bool:
 def find_targets(model: nn.Module, targets: Targets) -> dict[str, nn.Module]:
     """The linear layers that `targets` names, by path. With no targets, the query and value projections."""
     modules = dict(plain_modules(model))
-    # Multi-head attention reads its output layer's weight, and never calls it.
-    linear = {
-        path: module
-        for path, module in modules.items()
-        if isinstance(module, LINEAR) and not isinstance(modules.get(path.rpartition(".")[0]), nn.MultiheadAttention)
-    }
+    linear = {path: each for path, each in modules.items() if _is_linear(each, modules.get(path.rpartition(".")[0]))}
     candidates = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in linear)) or "none"
     advice = f"The model's linear layers are named: {candidates}."
     if targets == ALL_LINEAR:
@@ -70,6 +65,13 @@ def find_targets(model: nn.Module, targets: Targets) -> dict[str, nn.Module]:
             f"target_modules: {other} is a {type(found[other]).__name__}, which takes no adapter. {advice}"
         )
     return found
+
+
+def _is_linear(module: nn.Module, parent: nn.Module | None) -> bool:
+    # Multi-head attention reads its output layer's weight, and never calls it. Some routers of experts are subclasses
+    # of a linear layer that return their choices.
+    only_in_name = isinstance(parent, nn.MultiheadAttention) or type(module).__name__.endswith("Router")
+    return isinstance(module, LINEAR) and not only_in_name
 
 
 def _heads(model: nn.Module) -> list[nn.Module]:

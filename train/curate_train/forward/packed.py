@@ -5,10 +5,11 @@ model that fails the trial takes the plain way, with a warning.
 """
 
 import logging
+import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any
 
 import torch
@@ -31,6 +32,19 @@ _CPU_MULTIPLE = 32
 _CHUNK_LOGITS = 1 << 24
 
 
+def _steady_length(config: Any) -> float:
+    """Up to this length, the rotary frequencies do not depend on the length."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    limits = [math.inf]
+    for each in (rope, *rope.values()):
+        kind = each.get("rope_type", "") if isinstance(each, dict) else ""
+        if kind == "longrope":
+            limits.append(each["original_max_position_embeddings"])
+        elif "dynamic" in kind:
+            limits.append(config.max_position_embeddings - 1)
+    return min(limits)
+
+
 class PackedModel:
     """Use it within `active()`."""
 
@@ -41,6 +55,7 @@ class PackedModel:
         self.isolates = False
         self._reads_logits = False
         self._scale, self._softcap = 1.0, None
+        self._steady_length = _steady_length(self.config)
         if self._output is None or self.transformer.config.is_encoder_decoder:
             raise SettingError(
                 f"{type(self.transformer).__name__} is not a causal language model with an output head. "
@@ -107,7 +122,17 @@ class PackedModel:
             if obstacle := self._obstacle(own, first, second):
                 self.isolates = False
                 self._use_attention(own)
+                self._check_causal(first)
                 log.warning(f"Sequences in {name} cannot be kept apart in a pack: {obstacle}. They are padded instead.")
+
+    def _check_causal(self, ids: Tensor) -> None:
+        """A model that sees its targets would reach a loss of zero and learn nothing."""
+        other = torch.cat([ids[:2], (ids[2:] + 1) % self.vocab_size])
+        if not agree(*(self.states(each, [len(ids)])[:2] for each in (ids, other))):
+            raise SettingError(
+                f"In {type(self.transformer).__name__}, a token sees later tokens, so it cannot learn to predict them. "
+                "Use a causal model. One like BERT needs is_decoder=True in its config."
+            )
 
     def _fit_head(self, ids: Tensor, logits: Tensor) -> bool:
         try:
@@ -126,6 +151,8 @@ class PackedModel:
         """Try a pack in which `first` comes last, after a stranger and after a sequence that begins as it does."""
         if any(isinstance(module, nn.Conv1d) for module in self.transformer.get_decoder().modules()):
             return "it has convolutions along the sequence"
+        if getattr(self.config, "attn_temperature_tuning", False):
+            return "it scales attention by a token's place in the row"
         alone = self.states(first, [len(first)])
         attention.register()
         self._use_attention(attention.IMPLEMENTATIONS.get(own, attention.IMPLEMENTATIONS["sdpa"]))
@@ -141,7 +168,13 @@ class PackedModel:
 
     def states(self, input_ids: Tensor, lengths: Sequence[int], wanted: Tensor | None = None) -> Tensor:
         """What the output head is given, for each token of the sequences or for those at the indices `wanted`."""
-        if self.isolates:
+        if len(lengths) > 1 and max(lengths) > self._steady_length:
+            # The longest sequence of a call chooses the rotary frequencies of all, so each long one goes alone.
+            runs = groupby(enumerate(lengths), lambda each: each[0] if each[1] > self._steady_length else None)
+            groups = [[length for _, length in run] for _, run in runs]
+            states = torch.cat(list(map(self.states, input_ids.split([sum(group) for group in groups]), groups)))
+            places = torch.arange(len(states))
+        elif self.isolates:
             ids, layout, places = share_starts(input_ids, lengths)
             states = self._flat_states(ids, layout)
         else:

@@ -67,6 +67,7 @@ def _mlp_for(module: Any, known: dict[type, bool]) -> nn.Module | None:
         return None
     weight = next(module.gate_proj.parameters())
     x = _trial(1, 2, module.gate_proj.in_features, like=weight)
+    x = x.to(weight.dtype) if weight.is_floating_point() else x
     if not torch.equal(module.act_fn(x), silu(x)):
         return None
     ours = _GatedMlp(module)

@@ -45,7 +45,10 @@ class TrainingRun:
 
 
 class Callback:
-    """Override what you need. Every rank calls its own callbacks, with the same figures."""
+    """Override what you need. Every rank calls its own callbacks, with the same figures.
+
+    Within them `run.model` is in evaluation mode and under the run's autocast, so it can be called, or generate.
+    """
 
     def on_train_begin(self, run: TrainingRun) -> None:
         """After any resume."""

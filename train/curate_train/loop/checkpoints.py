@@ -19,7 +19,7 @@ from curate.errors import CurateError, InputError
 from curate.settings import check_flags, check_number
 from curate_train.loop import ranks
 from curate_train.loop.storage import PARTIAL, Damaged, read_state, read_summary, remove_state, write_state
-from curate_train.models.weights import copy_or_mismatch
+from curate_train.models.weights import copy_or_mismatch, mismatch_of
 
 log = logging.getLogger("curate")
 _NAME = re.compile(r"step-(\d{8,})")
@@ -165,10 +165,11 @@ def _changing(model: nn.Module) -> dict[str, Tensor]:
 def _load(path: Path, parts: Mapping[str, Any], model: nn.Module, optimizer: Optimizer | None) -> None:
     if optimizer is not None and parts["optimizer"] is None:
         raise InputError(f"{path} was saved without an optimizer.")
-    if mismatch := copy_or_mismatch(parts["model"], _changing(model)):
+    if mismatch := mismatch_of(parts["model"], _changing(model)):
         raise InputError(f"{path} is of another model: {mismatch}. Choose another checkpoint_dir.")
     if optimizer is not None:
         try:
             optimizer.load_state_dict(parts["optimizer"])
         except ValueError as error:
             raise InputError(f"{path} is of another optimizer: {error}.") from error
+    copy_or_mismatch(parts["model"], _changing(model))

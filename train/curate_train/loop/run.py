@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -41,13 +41,13 @@ class Loop:
         self.dtype = choose_dtype(config.precision, self.device)
         self.autocast = partial(autocast, self.device, self.dtype)
 
-    def _prepare(self, stack: ExitStack) -> None:
+    def _prepare(self, stack: ExitStack, trains: bool = True) -> None:
         """Everything but the move to the device is undone when the stack closes."""
         if self.device.type == "cuda":
             stack.enter_context(torch.cuda.device(self.device))
         stack.enter_context(torch.random.fork_rng([self.device] if self.device.type == "cuda" else []))
         self.model.to(self.device)
-        stack.enter_context(master_weights(self.model, self.dtype))
+        stack.enter_context(master_weights(self.model, self.dtype, trains))
         stack.enter_context(evaluating(self.model, training=True))
         for module in list(self.model.modules()):
             if (while_training := getattr(type(module), "while_training", None)) is not None:
@@ -57,9 +57,15 @@ class Loop:
                 stack.enter_context(fused_layers(self.model))
             stack.enter_context(self.objective.active())
 
+    @contextmanager
+    def _usable(self) -> Iterator[None]:
+        """For callbacks, which may call the model: its weights are in mixed formats, and its dropout is on."""
+        with evaluating(self.model), self.autocast():
+            yield
+
     def evaluate(self) -> Record:
         with ExitStack() as stack:
-            self._prepare(stack)
+            self._prepare(stack, trains=False)
             return self._evaluation()
 
     def _evaluation(self) -> Record:
@@ -98,8 +104,9 @@ class Loop:
             self.identity = identity(self.model, config, self.optimizer, feed.fingerprint)
             self._resume()
             for callback in callbacks:
-                callback.on_train_begin(run)
-                stack.callback(callback.on_train_end, run)
+                with self._usable():
+                    callback.on_train_begin(run)
+                stack.callback(self._usable()(callback.on_train_end), run)
             if self.eval_feed is not None and config.eval_at_start and not run.step:
                 self._evaluate_and_record()
             steps = stack.enter_context(closing(feed.steps()))
@@ -169,8 +176,9 @@ class Loop:
         is_due = run.step % config.eval_every_n_steps == 0 if config.eval_every_n_steps else step.ends_epoch
         if self.eval_feed is not None and (is_due or run.step == run.total_steps):
             record |= self._evaluate_and_record()
-        for callback in self.callbacks:
-            callback.on_step_end(run, record)
+        with self._usable():
+            for callback in self.callbacks:
+                callback.on_step_end(run, record)
         if self.checkpoints is not None:
             state: dict[str, Any] = {"optimizer": self.optimizer, "extra": self._state()}
             saved = self.checkpoints.maybe_checkpoint(self.model, run.step, record, **state)
@@ -189,18 +197,23 @@ class Loop:
     def _evaluate_and_record(self) -> Record:
         figures = {"step": self.run.step, **self._evaluation()}
         self.run.evaluations.append(figures)
-        for callback in self.callbacks:
-            callback.on_evaluate(self.run, figures)
+        with self._usable():
+            for callback in self.callbacks:
+                callback.on_evaluate(self.run, figures)
         if (name := self.config.best_metric) not in figures:
             raise SettingError(f"best_metric is {name!r}, and an evaluation gives {', '.join(list(figures)[1:])}.")
         return figures
+
+    def _score(self, figures: Record) -> float:
+        """Lower is better."""
+        value = figures[self.config.best_metric]
+        return math.inf if value is None or math.isnan(value) else value if self.config.lower_is_better else -value
 
     def _should_stop(self) -> bool:
         run, config = self.run, self.config
         best, since = math.inf, 0
         for figures in run.evaluations if config.early_stopping_patience else ():
-            value = figures[config.best_metric]
-            score = math.inf if value is None else value if config.lower_is_better else -value
+            score = self._score(figures)
             best, since = (score, 0) if score < best - config.early_stopping_min_delta else (best, since + 1)
         if config.early_stopping_patience and since >= config.early_stopping_patience:
             run.stopped = "early"
@@ -219,6 +232,10 @@ class Loop:
         run.best_checkpoint = checkpoints.best()
         if self.config.restore_best and run.best_checkpoint is not None:
             checkpoints.restore(self.model, path=run.best_checkpoint)
+            best, name = min(run.evaluations, key=self._score), self.config.best_metric
+            if best["step"] == 0 and best[name] is not None:
+                reached = min(run.evaluations[1:], key=self._score)[name]
+                _warn(f"Training did not help: {name} was {best[name]:g} before training, and is {reached:g} at best.")
 
 
 def _optimizer(weights: Sequence[nn.Parameter], config: LoopConfig, make: OptimizerFactory | None) -> Optimizer:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoModelForCausalLM
 
@@ -28,14 +29,14 @@ def load_model(
     folder = Path(name).expanduser()
     if (folder / files.CONFIG).is_file() and not (folder / "config.json").is_file():
         return _load_adapted(folder, dtype=dtype, device=device, revision=revision)
-    source = str(folder) if folder.is_dir() else name
+    source = str(folder.absolute()) if folder.is_dir() else name
     if dtype is None and not has_bf16(choose_device("auto")):
         dtype = torch.float32
     try:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             source, dtype=dtype or "auto", revision=revision, trust_remote_code=False, output_loading_info=True
         )
-    except (OSError, ValueError, RuntimeError) as error:
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"{name} could not be loaded as a causal language model: {cause}") from error
     model, report = loaded

@@ -9,9 +9,7 @@ from torch import Tensor
 _SAMPLE = 64
 
 
-@torch.no_grad()
-def copy_or_mismatch(saved: Mapping[str, Tensor], live: Mapping[str, Tensor]) -> str | None:
-    """Copy all, or else nothing and say why."""
+def mismatch_of(saved: Mapping[str, Tensor], live: Mapping[str, Tensor]) -> str | None:
     for wrong, what in (
         (live.keys() - saved.keys(), "it lacks"),
         (saved.keys() - live.keys(), "there is no place for"),
@@ -21,6 +19,14 @@ def copy_or_mismatch(saved: Mapping[str, Tensor], live: Mapping[str, Tensor]) ->
     for key, tensor in live.items():
         if saved[key].shape != tensor.shape:
             return f"{key} has the shape {list(saved[key].shape)} there, and {list(tensor.shape)} here"
+    return None
+
+
+@torch.no_grad()
+def copy_or_mismatch(saved: Mapping[str, Tensor], live: Mapping[str, Tensor]) -> str | None:
+    """Copy all, or else nothing and say why."""
+    if mismatch := mismatch_of(saved, live):
+        return mismatch
     for key, tensor in live.items():
         tensor.copy_(saved[key])
     return None

@@ -48,11 +48,12 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
 
 
 @contextmanager
-def master_weights(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+def master_weights(model: nn.Module, dtype: torch.dtype, trains: bool = True) -> Iterator[None]:
     """Hold what trains in FP32, and frozen matrices in `dtype`.
 
     Frozen weights come back exactly as they were. Trained ones go back to the format that they came in, which is what
-    BF16 arithmetic saw of them. If the arithmetic was wider than that, the whole model stays in FP32.
+    BF16 arithmetic saw of them. If the arithmetic was wider than that, the whole model stays in FP32,
+    unless `trains` is False.
     """
     before: list[tuple[nn.Parameter, torch.dtype, Tensor | None]] = []
     for weight in model.parameters():
@@ -69,7 +70,7 @@ def master_weights(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
     try:
         yield
     finally:
-        stay_wide = dtype == torch.float32 and any(weight.requires_grad for weight, _, _ in before)
+        stay_wide = trains and dtype == torch.float32 and any(weight.requires_grad for weight, _, _ in before)
         for weight, original, kept in before:
             if not stay_wide:
                 weight.grad = None
