@@ -133,6 +133,7 @@ def test_the_merged_model_loads_in_transformers_and_its_embeddings_are_untouched
         assert_close(logits_alone(each, IDS), tuned, atol=1e-4, rtol=0)
         assert each.get_input_embeddings().weight.equal(embeddings)
         assert (each.lm_head.weight is each.get_input_embeddings().weight) == (kind == "gpt2")
+        assert each.config.tie_word_embeddings == (kind == "gpt2")
 
 
 def test_merging_into_fp32_loses_nothing_of_a_bf16_base():
