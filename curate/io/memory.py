@@ -125,9 +125,12 @@ class MemorySource(Source):
         self._data = data
         table = _as_table(data).replace_schema_metadata()
         views = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}  # Arrow cannot filter these.
-        self._table = table.cast(
-            pa.schema([field.with_type(views.get(field.type, field.type)) for field in table.schema])
-        )
+        for place, field in enumerate(table.schema):
+            if field.type in views:
+                table = table.set_column(
+                    place, field.with_type(views[field.type]), table[place].cast(views[field.type])
+                )
+        self._table = table
         self._has_origins = not set(ORIGIN).isdisjoint(table.schema.names)
         if self._has_origins:
             sources, lines = _origins(self._table)
