@@ -28,7 +28,10 @@ U32: TypeAlias = NDArray[np.uint32]
 U64: TypeAlias = NDArray[np.uint64]
 I32: TypeAlias = NDArray[np.int32]
 I64: TypeAlias = NDArray[np.int64]
+F32: TypeAlias = NDArray[np.float32]
 F64: TypeAlias = NDArray[np.float64]
+# FP32, or BF16 as its bits. All such arrays in one call are of the same kind.
+Floats: TypeAlias = NDArray[np.float32 | np.uint16]
 Out: TypeAlias = Annotated[T, "written"]
 
 # Numba makes a float of a signed with an unsigned integer, so bit work casts every operand.
@@ -45,17 +48,26 @@ def inline(function: F) -> F:
     return cast(F, numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
+def subroutine(function: F) -> F:
+    """A helper that is too large to copy into each place that calls it."""
+    return cast(F, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
 def kernel(function: F) -> F:
-    """Compile on first use, for exactly the annotated types: flat, contiguous arrays and scalars."""
-    compiled = None
+    """Compile on first use, for exactly the annotated types: flat, contiguous arrays and scalars.
+
+    A kernel that takes `Floats` has one as its first argument.
+    """
+    compiled: dict[Any, Any] = {}
+    takes_floats = next(iter(inspect.signature(function).parameters.values())).annotation is Floats
 
     @wraps(function)
     def call(*arguments: Any) -> Any:
-        nonlocal compiled
-        if compiled is None:
+        floats = arguments[0].dtype if takes_floats else None
+        if floats not in compiled:
             with _compiling, event.install_listener("numba:compile", _Notice()):
-                compiled = compiled or _compile(function)
-        return compiled(*arguments)
+                compiled[floats] = compiled.get(floats) or _compile(function, floats)
+        return compiled[floats](*arguments)
 
     return cast(F, call)
 
@@ -65,11 +77,11 @@ def _sources_checksum() -> int:
     return zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 
 
-def _compile(function: Callable[..., Any]) -> Any:
+def _compile(function: Callable[..., Any], floats: Any) -> Any:
     # Numba's cache goes by this name, and would not notice a change to a helper in another file.
     function.__qualname__ = f"{function.__name__}_{_sources_checksum():08x}"
     signature = tuple(
-        _numba_type(parameter.annotation) for parameter in inspect.signature(function).parameters.values()
+        _numba_type(parameter.annotation, floats) for parameter in inspect.signature(function).parameters.values()
     )
     try:
         dispatcher = numba.njit(cache=True, **_OPTIONS)(function)
@@ -99,12 +111,13 @@ def _load_without_the_compiler(dispatcher: Any) -> None:
     stored.load_overload = load
 
 
-def _numba_type(annotation: Any) -> Any:
+def _numba_type(annotation: Any, floats: Any) -> Any:
     if annotation in _SCALARS:
         return _SCALARS[annotation]
     written = get_origin(annotation) is Annotated
     scalar = get_args(get_args(annotation)[0] if written else annotation)[-1]
     scalar = get_args(scalar)[0] if get_origin(scalar) is np.dtype else scalar
+    scalar = floats if get_args(scalar) else scalar
     return numba.types.Array(numba.from_dtype(np.dtype(scalar)), 1, "C", readonly=not written)
 
 

@@ -20,6 +20,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from curate_train.forward.layout import Layout
+from curate_train.fused.runs import Schedule, attend_runs
+from curate_train.fused.threads import suits_kernels
 
 # What the model used before gives the name, so that other calls can go there.
 IMPLEMENTATIONS = {"sdpa": "curate_sdpa", "eager": "curate_eager"}
@@ -56,6 +58,12 @@ class _Sight:
     visit: Visit
     window: int | None
     device: torch.device
+    _schedules: dict[int, Schedule] = field(default_factory=dict)
+
+    def schedule(self, group: int) -> Schedule:
+        if group not in self._schedules:
+            self._schedules[group] = Schedule.of(self.visit.layout, group, self.window)
+        return self._schedules[group]
 
     @cached_property
     def masks(self) -> list[Tensor | None]:
@@ -110,6 +118,11 @@ def _attend(own: str, module: nn.Module, query: Tensor, key: Tensor, value: Tens
     dropout, softcap = options.get("dropout") or 0.0, options.get("softcap")
     if not dropout and not softcap and _suits_flash(query, value):
         return _flash(query, key, value, sight, scale), None
+    if not dropout and not softcap and suits_kernels(0, query, key, value) and value.shape[-1] <= query.shape[-1]:
+        if key.shape[2] != query.shape[2] or query.shape[:3:2] != (1, sight.visit.layout.starts[-1]):
+            raise CannotIsolate("it has tokens of its own")
+        q, k, v = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
+        return attend_runs(q, k, v, sight.schedule(q.shape[1] // k.shape[1]), scale)[None], None
     return _run_by_run(query, key, value, sight, scale, dropout, softcap), None
 
 

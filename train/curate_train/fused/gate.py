@@ -1,4 +1,4 @@
-"""SwiGLU that keeps its two inputs, and not the activation as well."""
+"""SwiGLU that keeps its two inputs, and neither the activation nor the product."""
 
 from typing import Any
 
@@ -6,20 +6,35 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from curate_kernels.cpu import layers
+from curate_train.fused.remake import remakeable
+from curate_train.fused.threads import over_rows, suits_kernels
+
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """silu(gate) · up"""
-    result: Tensor = _SwiGlu.apply(gate, up)  # type: ignore[no-untyped-call]
-    return result
+    return remakeable(_SwiGlu.apply(gate, up), _product, gate, up)  # type: ignore[no-untyped-call]
+
+
+def _product(gate: Tensor, up: Tensor) -> Tensor:
+    if not suits_kernels(gate.shape[-1], gate, up):
+        return silu(gate) * up
+    y = gate.new_empty(gate.shape)
+    over_rows(layers.swiglu, gate, gate, up, gate.shape[-1], y)
+    return y
 
 
 class _SwiGlu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        return silu(gate).mul_(up)
+        return _product(gate, up)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
-        return torch.ops.aten.silu_backward(upstream * up, gate), silu(gate).mul_(upstream)
+        if not suits_kernels(gate.shape[-1], gate, up, upstream):
+            return torch.ops.aten.silu_backward(upstream * up, gate.to(upstream.dtype)), silu(gate) * upstream
+        of_gate, of_up = gate.new_empty(gate.shape), gate.new_empty(gate.shape)
+        over_rows(layers.swiglu_backward, gate, gate, up, upstream, gate.shape[-1], of_gate, of_up)
+        return of_gate, of_up

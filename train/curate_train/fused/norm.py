@@ -1,32 +1,51 @@
 """RMS normalisation that keeps only its input and one number a row, where autograd keeps three FP32 copies."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from curate_kernels.cpu import layers
+from curate_train.fused.remake import remakeable
+from curate_train.fused.threads import over_rows, suits_kernels
+
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    """weight · x / sqrt(mean(x²) + epsilon), with the statistics in FP32."""
-    result: Tensor = _RmsNorm.apply(x, weight, epsilon)  # type: ignore[no-untyped-call]
-    return result
+    """weight · x / sqrt(mean(x²) + epsilon), computed in FP32, in the format of `x`."""
+    result = _RmsNorm.apply(x, weight, epsilon)  # type: ignore[no-untyped-call]
+    return remakeable(result, partial(_again, epsilon), x, weight)
+
+
+def _again(epsilon: float, x: Tensor, weight: Tensor) -> Tensor:
+    return _normalise(x, weight, epsilon)[0]
+
+
+def _normalise(x: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    if suits_kernels(len(weight), x):
+        y, inverses = x.new_empty(x.shape), x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
+        over_rows(layers.rms_norm, x, x, weight.float(), epsilon, y, inverses)
+        return y, inverses
+    norms = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+    inverses = norms.square_().div_(len(weight)).add_(epsilon).rsqrt_()
+    return (x * inverses).mul_(weight).to(x.dtype), inverses
 
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        wide = x.to(torch.float32, copy=True)
-        inverse = (
-            torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
-        )
-        ctx.save_for_backward(x, weight, inverse)
-        return wide.mul_(inverse).mul_(weight.float()).to(torch.promote_types(x.dtype, weight.dtype))
+        y, inverses = _normalise(x, weight, epsilon)
+        ctx.save_for_backward(x, weight, inverses)
+        return y
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, inverse = ctx.saved_tensors
-        unit, upstream = x.to(torch.float32, copy=True).mul_(inverse), upstream.to(torch.float32, copy=True)
-        of_weight = (upstream * unit).flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
-        upstream *= weight.float()
-        along = (upstream * unit).mean(-1, keepdim=True)
-        return upstream.addcmul_(unit, along, value=-1).mul_(inverse).to(x.dtype), of_weight, None
+        x, weight, inverses = ctx.saved_tensors
+        of_weight = (x * inverses).mul_(upstream).flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
+        if suits_kernels(len(weight), x, upstream):
+            of_x = x.new_empty(x.shape)
+            over_rows(layers.rms_norm_backward, x, x, weight.float(), inverses, upstream, of_x)
+            return of_x, of_weight, None
+        unit, of_unit = x * inverses, upstream * weight.float()
+        along = (of_unit * unit).mean(-1, keepdim=True)
+        return of_unit.addcmul_(unit, along, value=-1).mul_(inverses).to(x.dtype), of_weight, None

@@ -1,6 +1,6 @@
 """Frozen linear layers with low-rank additions, computed together when they share an input.
 
-The backward pass keeps only the input and its low-rank image, and adds each product into its result in place.
+The backward pass keeps the input (or what remakes it) and its low-rank image, and adds each product into its result in place.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from curate_train.fused.remake import Recipe, recipe_for
 from curate_train.precision.policy import compute_dtype
 
 
@@ -27,13 +28,15 @@ def project(x: Tensor, projections: Sequence[Projection]) -> list[Tensor]:
     flat = x.to(compute_dtype(x)).reshape(-1, x.shape[-1])
     factors = [factor for projection in projections for factor in (projection.down, projection.up)]
     with torch.autocast(x.device.type, enabled=False):
-        outputs = _Project.apply(flat, projections, *factors)  # type: ignore[no-untyped-call]
+        outputs = _Project.apply(flat, recipe_for(x), projections, *factors)  # type: ignore[no-untyped-call]
     return [output.view(*x.shape[:-1], output.shape[-1]) for output in outputs]
 
 
 class _Project(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, projections: Sequence[Projection], *factors: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, x: Tensor, recipe: Recipe, projections: Sequence[Projection], *factors: Tensor
+    ) -> tuple[Tensor, ...]:
         downs = torch.cat(factors[::2]).to(x.dtype)
         ups = [(up * projection.scale).to(x.dtype) for projection, up in zip(projections, factors[1::2], strict=True)]
         images = linear(x, downs)
@@ -42,12 +45,15 @@ class _Project(torch.autograd.Function):
             bias = None if projection.bias is None else projection.bias.to(x.dtype)
             outputs.append(linear(image, up, bias).addmm_(x, projection.weight().to(x.dtype).T))
         ctx.frozen = [(projection.weight, projection.scale) for projection in projections]
-        ctx.save_for_backward(x, images, downs, *ups)
+        ctx.remake, kept = recipe
+        ctx.save_for_backward(images, downs, *ups, *kept)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
-        x, images, downs, *ups = ctx.saved_tensors
+        images, downs, *rest = ctx.saved_tensors
+        ups, kept = rest[: len(upstreams)], rest[len(upstreams) :]
+        x = ctx.remake(*kept).to(downs.dtype).reshape(len(images), downs.shape[1])
         ranks = [up.shape[1] for up in ups]
         of_images = torch.cat([upstream @ up for upstream, up in zip(upstreams, ups, strict=True)], 1)
         of_downs = (of_images.T @ x).float().split(ranks)
@@ -61,4 +67,4 @@ class _Project(torch.autograd.Function):
             of_x = of_images @ downs
             for (weight, _), upstream in zip(ctx.frozen, upstreams, strict=True):
                 of_x.addmm_(upstream, weight().to(x.dtype))
-        return of_x, None, *of_factors
+        return of_x, None, None, *of_factors

@@ -23,9 +23,7 @@ class _Norm(nn.Module):
         self.weight, self.epsilon, self.offset = weight, epsilon, offset
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.offset:
-            return rms_norm(x, self.weight.float() + self.offset, self.epsilon).to(x.dtype)
-        return rms_norm(x, self.weight, self.epsilon)
+        return rms_norm(x, self.weight.float() + self.offset if self.offset else self.weight, self.epsilon)
 
 
 class _GatedMlp(nn.Module):
