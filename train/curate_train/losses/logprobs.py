@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 # Rows and columns of a tile. A CPU wants it in cache, and a GPU wants few launches.
-_CPU_TILE, _GPU_TILE = (512, 4096), (4096, 16384)
+_CPU_TILE, _GPU_TILE = (512, 1024), (4096, 16384)
 
 
 class Head(NamedTuple):
