@@ -61,7 +61,7 @@ class _Project(torch.autograd.Function):
         for (_, scale), upstream, image, of_down in zip(
             ctx.frozen, upstreams, images.split(ranks, 1), of_downs, strict=True
         ):
-            of_factors += [of_down, (upstream.T @ image).float().mul_(scale)]
+            of_factors += [of_down, (image.T @ upstream).float().mul_(scale).T]
         of_x = None
         if ctx.needs_input_grad[0]:
             of_x = of_images @ downs
