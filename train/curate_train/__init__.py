@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from curate_train.adapters.config import BiasMode as BiasMode
     from curate_train.adapters.config import PeftConfig as PeftConfig
+    from curate_train.adapters.config import PeftType as PeftType
     from curate_train.adapters.lora import InitLoraWeights as InitLoraWeights
     from curate_train.adapters.lora import LoraConfig as LoraConfig
     from curate_train.adapters.lora import LoraLayer as LoraLayer
@@ -41,6 +42,7 @@ _HOMES = {
     "PaddingFreeBatch": "data.batches",
     "PeftConfig": "adapters.config",
     "PeftModel": "adapters.model",
+    "PeftType": "adapters.config",
     "SFTConfig": "trainers.sft",
     "SFTTrainingPipeline": "trainers.sft",
     "TrainingRun": "loop.callbacks",

@@ -56,14 +56,11 @@ def swiglu_backward(
 
 
 @kernel
-def rotate(
-    x: Floats, cos: F32, sin: F32, heads: int, half: int, sign: float, y: Out[Floats], first: int, last: int
-) -> None:
-    """Turns each pair (i, half + i) of each head by its row's angles. The opposite `sign` is the backward pass."""
+def mix_halves(x: Floats, own: F32, other: F32, heads: int, half: int, y: Out[Floats], first: int, last: int) -> None:
+    """For each head of a row, x · own + (second half, first half) · other. The factors are [rows, 2 · half]."""
     for row in range(first, last):
         for start in range(row * heads * 2 * half, (row + 1) * heads * 2 * half, 2 * half):
             for column in range(0, half, LANES):
-                c, s = load(cos, row * half + column), load(sin, row * half + column) * sign
-                a, b = load(x, start + column), load(x, start + half + column)
-                store(y, start + column, a * c - b * s)
-                store(y, start + half + column, fma(a, s, b * c))
+                a, b, at = load(x, start + column), load(x, start + half + column), row * 2 * half + column
+                store(y, start + column, fma(a, load(own, at), b * load(other, at)))
+                store(y, start + half + column, fma(b, load(own, at + half), a * load(other, at + half)))

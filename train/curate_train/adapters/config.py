@@ -6,14 +6,41 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, ClassVar, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from curate.settings import check_number, refuse
+from curate_train.adapters.companion import Companion
 from curate_train.adapters.layer import Adapter
 from curate_train.adapters.targets import find_targets
+
+
+class PeftType(StrEnum):
+    LORA = "lora"
+    QLORA = "qlora"
+    DORA = "dora"
+    LOHA = "loha"
+    LOKR = "lokr"
+    IA3 = "ia3"
+    VERA = "vera"
+    PREFIX_TUNING = "prefix_tuning"
+    PROMPT_TUNING = "prompt_tuning"
+    ADAPTER = "adapter"
+    LOFTQ = "loftq"
+    ADALORA = "adalora"
+    DYLORA = "dylora"
+
+
+@dataclass
+class Saved:
+    """An adapter as its folder holds it: peft's options and tensors, and notes on what peft has no place for."""
+
+    options: dict[str, Any]
+    tensors: dict[str, Tensor]
+    notes: dict[str, Any]
 
 
 class BiasMode(StrEnum):
@@ -40,6 +67,8 @@ class PeftConfig(ABC):
         seed: Decides the adapter's starting weights.
     """
 
+    peft_type: ClassVar[PeftType]
+
     target_modules: str | Sequence[str] = ()
     seed: int = 0
 
@@ -60,6 +89,17 @@ class PeftConfig(ABC):
         """A new adapter for each targeted layer, by path. The model is not changed."""
         targets = find_targets(model, self.target_modules)
         return {path: self.adapter_for(layer, self.generator_for(path)) for path, layer in targets.items()}
+
+    def companion_for(self, model: nn.Module, adapters: Mapping[str, Adapter]) -> Companion | None:
+        return None
+
+    def finish_export(self, saved: Saved, model: Any, name: str, folder: Path) -> None:  # noqa: B027
+        """May change what will be written for the adapter `name` of a `PeftModel`, and add files to `folder`."""
+
+    @classmethod
+    def from_saved(cls, saved: Saved, options: dict[str, Any], model: nn.Module, **common: Any) -> "PeftConfig":
+        """Settings for an adapter that `saved.tensors` can be copied into. It may change them, or refuse `model`."""
+        return cls.from_peft(options, **common, **saved.notes.get("settings", {}))
 
     def generator_for(self, path: str) -> torch.Generator:
         """Each layer has its own, so that its start does not depend on the other targets, the device or the rank."""

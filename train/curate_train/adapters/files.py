@@ -1,22 +1,36 @@
 """An adapter's folder, in the layout of peft: adapter_config.json and adapter_model.safetensors."""
 
 import json
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import nn
 
+import curate_train
 from curate.errors import InputError, SettingError
-from curate_train.adapters.config import PeftConfig
-from curate_train.adapters.lora import LoraConfig
+from curate_train.adapters.config import PeftConfig, PeftType, Saved
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _VERSION_KEY = "curate_format_version"
-_METHODS: dict[str, type[PeftConfig]] = {"LORA": LoraConfig}
+_NOTES_KEY = "curate_notes"
+CONFIG_NAMES = {
+    PeftType.LORA: "LoraConfig",
+    PeftType.QLORA: "QLoraConfig",
+    PeftType.DORA: "DoraConfig",
+    PeftType.LOHA: "LohaConfig",
+    PeftType.LOKR: "LokrConfig",
+    PeftType.IA3: "IA3Config",
+    PeftType.VERA: "VeraConfig",
+    PeftType.PREFIX_TUNING: "PrefixTuningConfig",
+    PeftType.PROMPT_TUNING: "PromptTuningConfig",
+    PeftType.ADAPTER: "AdapterConfig",
+    PeftType.LOFTQ: "LoftQConfig",
+    PeftType.ADALORA: "AdaLoraConfig",
+    PeftType.DYLORA: "DyLoraConfig",
+}
 # Entries that describe the adapter, or serve an option that another entry switches on.
 _WITHOUT_EFFECT = {
     "auto_mapping",
@@ -31,13 +45,15 @@ _WITHOUT_EFFECT = {
 }
 
 
-def write_adapter(folder: Path, options: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+def write_adapter(folder: Path, saved: Saved) -> None:
     """Each file appears whole or not at all."""
     folder.mkdir(parents=True, exist_ok=True)
     weights, config = (folder / f".{name}.partial" for name in (WEIGHTS, CONFIG))
-    on_host = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
-    save_file(on_host, weights, {"format": "pt", _VERSION_KEY: str(FORMAT_VERSION)})
-    config.write_text(json.dumps(options, indent=2, sort_keys=True) + "\n")
+    on_host = {key: tensor.detach().cpu().contiguous() for key, tensor in saved.tensors.items()}
+    save_file(
+        on_host, weights, {"format": "pt", _VERSION_KEY: str(FORMAT_VERSION), _NOTES_KEY: json.dumps(saved.notes)}
+    )
+    config.write_text(json.dumps(saved.options, indent=2, sort_keys=True) + "\n")
     weights.replace(folder / WEIGHTS)
     config.replace(folder / CONFIG)
 
@@ -52,12 +68,14 @@ def read_options(folder: Path) -> dict[str, Any]:
     return options
 
 
-def read_config(folder: Path) -> PeftConfig:
-    options = read_options(folder)
-    if (method := options.pop("peft_type", None)) not in _METHODS:
-        raise InputError(f"{folder / CONFIG}: peft_type is {method!r}, and we read only {', '.join(_METHODS)}.")
+def config_of(saved: Saved, model: nn.Module, folder: Path) -> PeftConfig:
+    options = dict(saved.options)
+    theirs = options.pop("peft_type", None)
+    if (method := str(saved.notes.get("method", theirs)).lower()) not in list(PeftType):
+        raise InputError(f"{folder / CONFIG}: peft_type is {theirs!r}, and we read only {', '.join(PeftType)}.")
+    kind: type[PeftConfig] = getattr(curate_train, CONFIG_NAMES[PeftType(method)])
     try:
-        config = _METHODS[method].from_peft(options, target_modules=options.pop("target_modules", None) or ())
+        config = kind.from_saved(saved, options, model, target_modules=options.pop("target_modules", None) or ())
     except SettingError as error:
         raise InputError(f"{folder / CONFIG}: {error}") from error
     unused = {name: value for name, value in options.items() if name not in _WITHOUT_EFFECT}
@@ -66,11 +84,14 @@ def read_config(folder: Path) -> PeftConfig:
     return config
 
 
-def read_tensors(folder: Path) -> dict[str, Tensor]:
+def read_adapter(folder: Path) -> Saved:
+    options = read_options(folder)
     try:
         with safe_open(folder / WEIGHTS, "pt") as file:
-            if int((file.metadata() or {}).get(_VERSION_KEY, 0)) > FORMAT_VERSION:
+            metadata = file.metadata() or {}
+            if int(metadata.get(_VERSION_KEY, 0)) > FORMAT_VERSION:
                 raise InputError(f"{folder} was written by a newer version of curate. Upgrade to load it.")
-            return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            return Saved(options, tensors, json.loads(metadata.get(_NOTES_KEY, "{}")))
     except (OSError, SafetensorError) as error:
         raise InputError(f"{folder / WEIGHTS} cannot be read ({error}). Pickled weights are never loaded.") from error

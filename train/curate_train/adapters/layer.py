@@ -8,6 +8,7 @@ from typing import Any, cast
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from curate_train.adapters.routing import route
 from curate_train.fused.projections import Projection, project
 
 LINEAR = (nn.Linear, Conv1D)
@@ -19,6 +20,18 @@ def matrix(layer: Any) -> Tensor:
     """A linear layer's weight, as [outputs, inputs]."""
     weight: Tensor = layer.weight
     return weight.T if isinstance(layer, Conv1D) else weight
+
+
+def shape_of(layer: Any) -> tuple[int, int]:
+    """Outputs and inputs."""
+    return (layer.nf, layer.nx) if isinstance(layer, Conv1D) else (layer.out_features, layer.in_features)
+
+
+def with_weight(layer: Any, weight: Tensor) -> nn.Module:
+    """A plain layer like this one, with another [outputs, inputs] weight. Layers that shared the old one keep it."""
+    weight = weight.to(layer.weight.dtype)
+    layer.weight = nn.Parameter((weight.T if isinstance(layer, Conv1D) else weight).contiguous())
+    return cast(nn.Module, layer)
 
 
 def is_frozen_and_plain(layer: Any) -> bool:
@@ -38,6 +51,9 @@ class Adapter(nn.Module, ABC):
     @abstractmethod
     def merged(self, weight: Tensor) -> Tensor:
         """The FP32 [outputs, inputs] weight with which the base layer alone would give that output."""
+
+    def merged_bias(self, bias: Tensor) -> Tensor:
+        return bias
 
     @abstractmethod
     def stored(self) -> dict[str, Tensor]:
@@ -74,6 +90,8 @@ class AdaptedLayer(nn.Module):
         return None if (adapter := self.adapter) is None else adapter.projection(self.base_layer)
 
     def forward(self, x: Tensor) -> Tensor:
+        if (routed := route.get()) is not None:
+            return routed(self, x)
         if self.siblings is not None and (output := self.siblings.output(self, x)) is not None:
             return output
         result: Tensor = self.base_layer(x) if (adapter := self.adapter) is None else adapter(self.base_layer, x)
@@ -106,7 +124,7 @@ def sharing_inputs(model: nn.Module) -> Iterator[None]:
     for parent in model.modules():
         for names in _SIBLINGS:
             layers = [layer for name in names if isinstance(layer := parent._modules.get(name), AdaptedLayer)]
-            if len(layers) > 1 and len({matrix(layer.base_layer).shape[1] for layer in layers}) == 1:
+            if len(layers) > 1 and len({shape_of(layer.base_layer)[1] for layer in layers}) == 1:
                 siblings = _Siblings(layers)
                 for layer in layers:
                     layer.siblings = siblings

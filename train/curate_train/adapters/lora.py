@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout, linear
 
 from curate.settings import check_number, refuse
-from curate_train.adapters.config import BiasMode, PeftConfig, check_enum, take
-from curate_train.adapters.layer import Adapter, is_frozen_and_plain, matrix
+from curate_train.adapters.config import BiasMode, PeftConfig, PeftType, check_enum, take
+from curate_train.adapters.layer import Adapter, is_frozen_and_plain, matrix, shape_of
 from curate_train.adapters.targets import plain_modules
 from curate_train.fused.projections import Projection, project
 
@@ -34,6 +34,8 @@ class LoraConfig(PeftConfig):
         init_lora_weights: How A starts: uniform within 1 / sqrt(inputs), or normal with deviation 1 / r.
     """
 
+    peft_type = PeftType.LORA
+
     r: int = 8
     lora_alpha: float = 8
     lora_dropout: float = 0.0
@@ -52,7 +54,7 @@ class LoraConfig(PeftConfig):
         check_enum(self, "init_lora_weights", InitLoraWeights)
 
     def adapter_for(self, layer: nn.Module, generator: torch.Generator) -> Adapter:
-        outputs, inputs = matrix(layer).shape
+        outputs, inputs = shape_of(layer)
         down = torch.empty(self.r, inputs)
         if self.init_lora_weights == InitLoraWeights.GAUSSIAN:
             down.normal_(std=1 / self.r, generator=generator)

@@ -2,26 +2,24 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from curate.errors import InputError, SettingError
-from curate_train.adapters import files
-from curate_train.adapters.config import PeftConfig
-from curate_train.adapters.layer import AdaptedLayer, Adapter, matrix, sharing_inputs
-from curate_train.adapters.targets import matches, plain_modules
+from curate_train.adapters import files, saving
+from curate_train.adapters.companion import Companion
+from curate_train.adapters.config import PeftConfig, Saved
+from curate_train.adapters.layer import AdaptedLayer, Adapter, matrix, sharing_inputs, with_weight
+from curate_train.adapters.routing import per_row
 from curate_train.models.parts import find_transformer
-from curate_train.models.tokenizer import save_tokenizer, source_of
-from curate_train.models.weights import copy_or_mismatch
 
 DEFAULT = "default"
-_PREFIX = "base_model.model."
+_NO_COMPANION = Companion()
 
 
 class PeftModel(nn.Module):
@@ -34,6 +32,7 @@ class PeftModel(nn.Module):
         if hasattr(model, "peft_config") or any(isinstance(module, AdaptedLayer) for module in model.modules()):
             raise SettingError("This model has adapters already. Use add_adapter, or merge_and_unload first.")
         self.wrapped = model
+        self.companions = nn.ModuleDict()
         self.training = model.training
         self.peft_config: dict[str, PeftConfig] = {}
         self.active_adapter: str | None = None
@@ -47,16 +46,35 @@ class PeftModel(nn.Module):
     @classmethod
     def from_pretrained(cls, model: nn.Module, folder: str | os.PathLike[str], name: str = DEFAULT) -> Self:
         """`model` with the adapter that `save_adapters` or peft wrote to `folder`."""
-        adapted = cls(model, files.read_config(Path(folder)), name)
+        saved = files.read_adapter(Path(folder))
+        adapted = cls(model, files.config_of(saved, model, Path(folder)), name)
         try:
-            adapted.load_adapters(folder)
+            adapted._fill(name, saved, Path(folder))
         except InputError:
             adapted._unload()
             raise
         return adapted
 
-    def forward(self, *arguments: Any, **keywords: Any) -> Any:
-        return self.wrapped(*arguments, **keywords)
+    def forward(self, *arguments: Any, adapter_names: Sequence[str | None] | None = None, **keywords: Any) -> Any:
+        """`adapter_names` has one for each row, in the place of the active adapter. None is the base model."""
+        if adapter_names is not None:
+            with per_row(self, adapter_names):
+                return self.wrapped(*arguments, **keywords)
+        return (self.companion or _NO_COMPANION).call(self.wrapped, *arguments, **keywords)
+
+    def generate(self, *arguments: Any, adapter_names: Sequence[str | None] | None = None, **keywords: Any) -> Any:
+        if adapter_names is not None:
+            with per_row(self, adapter_names):
+                return _NO_COMPANION.generate(self.wrapped, *arguments, **keywords)
+        return (self.companion or _NO_COMPANION).generate(self.wrapped, *arguments, **keywords)
+
+    @property
+    def companion(self) -> Companion | None:
+        """That of the active adapter."""
+        return self._companion(self.active_adapter)
+
+    def _companion(self, name: str | None) -> Companion | None:
+        return cast(Companion | None, self.companions._modules.get(name or ""))
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -78,11 +96,11 @@ class PeftModel(nn.Module):
             raise SettingError(f"There is an adapter named {name!r} already.")
         adapters = config.adapters_for(self.wrapped)
         biased = config.trained_biases(self.wrapped, list(adapters))
+        if (companion := config.companion_for(self.wrapped, adapters)) is not None:
+            device = next(self.wrapped.parameters()).device
+            self.companions[name] = companion.to(device).train(self.training).requires_grad_(False)
         for path, adapter in adapters.items():
-            if path not in self._layers:
-                self._layers[path] = AdaptedLayer(self.wrapped.get_submodule(path))
-                self.wrapped.set_submodule(path, self._layers[path])
-            layer = self._layers[path]
+            layer = self._layer_at(path)
             layer.adapters[name] = adapter.to(next(layer.base_layer.parameters()).device).train(self.training)
         for path, bias in self._model_biases(biased).items():
             self._biases[None].setdefault(path, bias.detach().clone())
@@ -91,13 +109,20 @@ class PeftModel(nn.Module):
         for adapter in adapters.values():
             adapter.requires_grad_(False)
 
+    def _layer_at(self, path: str) -> AdaptedLayer:
+        if path not in self._layers:
+            self._layers[path] = AdaptedLayer(self.wrapped.get_submodule(path))
+            self._layers[path].active = self.active_adapter
+            self.wrapped.set_submodule(path, self._layers[path])
+        return self._layers[path]
+
     def set_active_adapter(self, name: str) -> None:
         """Only the active adapter runs and trains."""
         self._check_name(name)
         self._switch(name)
-        self.wrapped.requires_grad_(False)
-        for adapter in self._adapters(name).values():
-            adapter.requires_grad_(True)
+        self.requires_grad_(False)
+        for part in filter(None, [*self._adapters(name).values(), self.companion]):
+            part.requires_grad_(True)
         for bias in self._model_biases(self._biases[name]).values():
             bias.requires_grad_(True)
 
@@ -146,53 +171,23 @@ class PeftModel(nn.Module):
         trainable, total = self.get_trainable_parameter_count(), sum(weight.numel() for weight in self.parameters())
         print(f"trainable params: {trainable:,} || all params: {total:,} || trainable%: {100 * trainable / total:.4f}")
 
-    def _stored(self, name: str) -> dict[str, Tensor]:
-        """The live tensors of an adapter, by their keys in peft's files."""
-        adapters = self._adapters(name)
-        tensors = {f"{path}.{key}": own for path, each in adapters.items() for key, own in each.stored().items()}
-        biases = self._model_biases(self._biases[name]) if name == self.active_adapter else self._biases[name]
-        tensors |= {f"{path}{'.base_layer' * (path in adapters)}.bias": bias for path, bias in biases.items()}
-        return {_PREFIX + key: tensor for key, tensor in tensors.items()}
-
     def save_adapters(self, folder: str | os.PathLike[str], name: str | None = None) -> None:
         """Write the active adapter, or the named one, as a folder that peft loads, with the model's tokenizer."""
-        name = self._check_name(name or self.active_adapter)
-        transformer, paths = find_transformer(self.wrapped), list(self._adapters(name))
-        short = sorted({path.rpartition(".")[2] for path in paths})
-        is_exact = {path for path, _ in plain_modules(self.wrapped) if matches(path, short)} == set(paths)
-        generates = transformer is not None and transformer.can_generate() and not transformer.config.is_encoder_decoder
-        options = {
-            "target_modules": short if is_exact else paths,
-            "fan_in_fan_out": any(isinstance(self._layers[path].base_layer, Conv1D) for path in paths),
-            "base_model_name_or_path": source_of(self.wrapped),
-            "task_type": "CAUSAL_LM" if generates else None,
-            "inference_mode": True,
-            **self.peft_config[name].to_peft(),
-        }
-        files.write_adapter(Path(folder), options, self._stored(name))
-        save_tokenizer(self, Path(folder))
+        saving.save(self, self._check_name(name or self.active_adapter), Path(folder))
 
     def load_adapters(self, folder: str | os.PathLike[str], name: str | None = None) -> None:
         """Load a saved adapter in the place of the active one, or under `name`. Its saved settings come with it."""
         folder, name = Path(folder), name or self._check_name(self.active_adapter)
-        config, saved = files.read_config(folder), files.read_tensors(folder)
-        arriving = "arriving" + "_" * max(map(len, [name, *self.peft_config]))
-        self.add_adapter(arriving, config)
-        if mismatch := self._take_own_weights(saved) or copy_or_mismatch(saved, self._stored(arriving)):
-            self._remove(arriving)
-            base = files.read_options(folder).get("base_model_name_or_path") or "a model with no name"
-            raise InputError(f"{folder}, made for {base}, does not fit this model: {mismatch}.")
+        saved, arriving = files.read_adapter(folder), "arriving" + "_" * max(map(len, [name, *self.peft_config]))
+        self.add_adapter(arriving, files.config_of(saved, self.wrapped, folder))
+        self._fill(arriving, saved, folder)
         self._rename(arriving, name)
 
-    def _take_own_weights(self, saved: dict[str, Tensor]) -> str | None:
-        """peft adds the whole weight of an adapted head. Remove it from `saved`, and say if it is not the model's."""
-        for path, layer in self._layers.items():
-            if (theirs := saved.pop(key := f"{_PREFIX}{path}.base_layer.weight", None)) is not None:
-                ours = layer.weight.detach().cpu().float()
-                # One of them may have been rounded to BF16.
-                if ours.shape != theirs.shape or not torch.allclose(ours, theirs.float(), rtol=2**-7, atol=1e-6):
-                    return f"{key} differs from the model's own"
-        return None
+    def _fill(self, name: str, saved: Saved, folder: Path) -> None:
+        if mismatch := saving.fill(self, name, saved):
+            self._remove(name)
+            base = saved.options.get("base_model_name_or_path") or "a model with no name"
+            raise InputError(f"{folder}, made for {base}, does not fit this model: {mismatch}.")
 
     def _rename(self, old: str, new: str) -> None:
         active = self.active_adapter
@@ -200,6 +195,8 @@ class PeftModel(nn.Module):
         self._remove(new)
         for path in self._adapters(old):
             self._layers[path].adapters[new] = self._layers[path].adapters.pop(old)
+        if old in self.companions:
+            self.companions[new] = self.companions.pop(old)
         self.peft_config[new], self._biases[new] = self.peft_config.pop(old), self._biases.pop(old)
         if active is not None:
             self.set_active_adapter(active)
@@ -209,6 +206,7 @@ class PeftModel(nn.Module):
             del self._layers[path].adapters[name]
             if not self._layers[path].adapters:
                 self.wrapped.set_submodule(path, self._layers.pop(path).base_layer)
+        self.companions._modules.pop(name, None)
         self.peft_config.pop(name, None)
         self._biases.pop(name, None)
 
@@ -224,13 +222,13 @@ class PeftModel(nn.Module):
         transformer = find_transformer(self.wrapped)
         for path, adapter in self._adapters(self._check_name(self.active_adapter)).items():
             base: Any = self._layers[path].base_layer
-            if transformer is not None and base.weight is transformer.get_input_embeddings().weight:
+            if transformer is not None and base._parameters.get("weight") is transformer.get_input_embeddings().weight:
                 logging.getLogger("curate").warning(f"{path} shared the embeddings' weight, and now has its own.")
                 for config in (transformer.config, transformer.config.get_text_config()):
                     config.tie_word_embeddings = False
-            merged = adapter.merged(matrix(base).float()).to(base.weight.dtype)
-            # A new tensor, as another layer may share the old one.
-            base.weight = nn.Parameter((merged.T if isinstance(base, Conv1D) else merged).contiguous())
+            if base.bias is not None:
+                base.bias = nn.Parameter(adapter.merged_bias(base.bias.float()).to(base.bias.dtype))
+            self._layers[path].base_layer = with_weight(base, adapter.merged(matrix(base).float()))
         return self._unload()
 
     def _unload(self) -> nn.Module:

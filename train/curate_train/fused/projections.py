@@ -1,6 +1,6 @@
 """Frozen linear layers with low-rank additions, computed together when they share an input.
 
-The backward pass keeps the input (or what remakes it) and its low-rank image, and adds each product into its result in place.
+The backward pass keeps only the input (or what remakes it) and its low-rank image, and adds its products in place.
 """
 
 from collections.abc import Callable, Sequence

@@ -4,8 +4,12 @@ A layer is known by its parts, and is swapped only if the stand-in gives its out
 the same parameters under the same names.
 """
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -14,7 +18,10 @@ from torch.nn.functional import silu
 
 from curate_train.fused.gate import swiglu
 from curate_train.fused.norm import rms_norm
+from curate_train.fused.rotary import rotate_pair
 from curate_train.models.parts import agree, evaluating
+
+_ROTARY = "apply_rotary_pos_emb"
 
 
 class _Norm(nn.Module):
@@ -74,6 +81,42 @@ def _mlp_for(module: Any, known: dict[type, bool]) -> nn.Module | None:
     return ours if known[type(module)] else None
 
 
+def _attention_for(module: Any, known: dict[type, bool]) -> nn.Module | None:
+    """A twin of the layer that runs the same code, in which the name of the rotary function stands for ours."""
+    forward = type(module).forward
+    if Path(forward.__code__.co_filename).name == "deprecation.py":  # It only renames old keywords.
+        forward = forward.__wrapped__
+    if _ROTARY not in forward.__code__.co_names or _ROTARY not in forward.__globals__:
+        return None
+    if not (weight := next(module.parameters())).is_cpu:
+        return None
+    rotate = partial(rotate_pair, forward.__globals__[_ROTARY])
+    if type(module) not in known:
+        query, key, cos, sin = _trial(4, 1, 2, 3, 64, like=weight)
+        try:
+            theirs = forward.__globals__[_ROTARY](query, key, cos[:, 0], sin[:, 0])
+            known[type(module)] = torch.allclose(
+                torch.cat(rotate(query, key, cos[:, 0], sin[:, 0])), torch.cat(theirs), atol=1e-5
+            )
+        except (TypeError, RuntimeError):
+            known[type(module)] = False
+    if not known[type(module)]:
+        return None
+    code = FunctionType(
+        forward.__code__, forward.__globals__ | {_ROTARY: rotate}, None, forward.__defaults__, forward.__closure__
+    )
+    code.__kwdefaults__ = forward.__kwdefaults__
+    twin: nn.Module = copy.copy(module)
+    twin.forward = MethodType(code, twin)
+    return twin
+
+
+def _stand_in(module: nn.Module, known: dict[type, bool]) -> nn.Module | None:
+    if _is_hooked(module) or not isinstance(type(module).forward, FunctionType):
+        return None
+    return _norm_for(module) or _mlp_for(module, known) or _attention_for(module, known)
+
+
 def _is_hooked(module: nn.Module) -> bool:
     hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
     return bool(hooks) or "forward" in vars(module)
@@ -86,10 +129,10 @@ def fused_layers(model: nn.Module) -> Iterator[None]:
     with torch.no_grad(), evaluating(model):
         for parent in model.modules():
             for name, child in parent.named_children():
-                if not _is_hooked(child) and (ours := _norm_for(child) or _mlp_for(child, known)) is not None:
+                if (ours := _stand_in(child, known)) is not None:
                     swaps.append((parent, name, child, ours))
-    for parent, name, _, ours in swaps:
-        parent._modules[name] = ours
+    for parent, name, child, ours in swaps:
+        parent._modules[name], ours.training = ours, child.training
     try:
         yield
     finally:

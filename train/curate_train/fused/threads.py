@@ -77,8 +77,8 @@ def in_parallel(work: Callable[[int], None], units: int, threads: int) -> None:
         raise KeyboardInterrupt
 
 
-def over_rows(kernel: Callable[..., None], like: Tensor, *arguments: Any, rows: int | None = None) -> None:
+def over_rows(kernel: Callable[..., None], like: Tensor, *arguments: Any) -> None:
     """Call `kernel(*arguments, first, last)` on shares of the rows of `like`."""
     arrays = [flat(argument) if isinstance(argument, Tensor) else argument for argument in arguments]
-    count, threads = like.numel() // like.shape[-1] if rows is None else rows, threads_for(like.numel())
+    count, threads = like.numel() // like.shape[-1], threads_for(like.numel())
     in_parallel(lambda unit: kernel(*arrays, count * unit // threads, count * (unit + 1) // threads), threads, threads)

@@ -35,7 +35,7 @@ class LoopConfig:
         shuffle: Whether each epoch has an order of its own.
         device: auto, cpu, cuda or cuda:N.
         precision: The format of matrix products. auto is BF16 where the hardware has it.
-        fuse_layers: Whether norms and gated activations use our own backward passes.
+        fuse_layers: Whether norms, gated activations and rotary positions use our own backward passes.
         pass_tokens: Micro-batches are cut between sequences into passes of about this many tokens, which saves
             memory and changes no gradient. By default 1,024 on a CPU, and no limit on a GPU.
         max_skipped_steps: A step whose loss or gradient is not finite is skipped. More than this many in a row is an

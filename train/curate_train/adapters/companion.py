@@ -1,0 +1,18 @@
+"""The part of an adapter that belongs to no single layer: virtual tokens, shared matrices, or a schedule."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+
+class Companion(nn.Module):
+    def stored(self) -> dict[str, Tensor]:
+        """Its own tensors, by their whole keys in peft's files."""
+        return {}
+
+    def call(self, model: Any, *arguments: Any, **keywords: Any) -> Any:
+        """The wrapped model's forward pass, while this adapter is active."""
+        return model(*arguments, **keywords)
+
+    def generate(self, model: Any, *arguments: Any, **keywords: Any) -> Any:
+        return model.generate(*arguments, **keywords)

@@ -1,0 +1,41 @@
+"""Rotary positions in one pass over queries and keys, where autograd makes about sixteen."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from curate_kernels.cpu import layers
+from curate_train.fused.threads import over_rows, suits_kernels
+
+
+def rotate_pair(
+    own: Callable[..., Any], query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *more: Any, **options: Any
+) -> Any:
+    """x · cos + (−second half, first half) · sin, for [batch, heads, tokens, width]. Other calls go to `own`."""
+    fits = query.ndim == 4 and cos.shape == (query.shape[0], *query.shape[2:]) == (key.shape[0], *key.shape[2:])
+    if more or options or not fits or cos.requires_grad or not suits_kernels(query.shape[-1] // 2, query, key):
+        return own(query, key, cos, sin, *more, **options)
+    return tuple(_Rotate.apply(x.transpose(1, 2), cos, sin).transpose(1, 2) for x in (query, key))  # type: ignore[no-untyped-call]
+
+
+def _mix(x: Tensor, own: Tensor, *other: Tensor) -> Tensor:
+    y = x.new_empty(x.shape)
+    factors = own.float(), torch.cat(other, -1).float()
+    over_rows(layers.mix_halves, x.flatten(2), x, *factors, x.shape[2], x.shape[3] // 2, y)
+    return y
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        first, second = sin.chunk(2, -1)
+        return _mix(x, cos, -first, second)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        first, second = sin.chunk(2, -1)
+        return _mix(upstream, cos, second, -first), None, None
