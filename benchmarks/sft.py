@@ -16,13 +16,18 @@ from training import MODEL, describe_machine, dolly_rows, in_fresh_process, matm
 
 ROWS, STEP_ROWS, LEARNING_RATE = 64, 8, 2e-4
 _TUNED = {"gradient_checkpointing": False, "per_device_train_batch_size": 1, "gradient_accumulation_steps": STEP_ROWS}
-_PAIRS = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": STEP_ROWS // 2}
+_FLAT = {"gradient_checkpointing": False, "padding_free": True, "pad_to_multiple_of": 32}
 TRL_SETTINGS: dict[str, dict[str, Any]] = {
     "default": {},
     "one row at a time": _TUNED,
     "one row, padded to 32": _TUNED | {"pad_to_multiple_of": 32},
     "one row, padded to 32, no autocast": _TUNED | {"pad_to_multiple_of": 32, "bf16": False},
-    "two rows, padding-free, padded to 32": _TUNED | _PAIRS | {"padding_free": True, "pad_to_multiple_of": 32},
+    **{
+        f"{rows} rows, padding-free, padded to 32": _FLAT
+        | {"per_device_train_batch_size": rows, "gradient_accumulation_steps": STEP_ROWS // rows}
+        for rows in (2, 4)
+    },
+    "one row, all in FP32": _TUNED | {"bf16": False},
 }
 
 
@@ -49,7 +54,7 @@ def run_trl(folder: Path, setting: str, dtype: str) -> None:
         row["labels"] = [
             n if target else -100 for n, target in zip(row["input_ids"], row.pop("loss_mask"), strict=True)
         ]
-    weights = "float32" if setting == "default" else dtype
+    weights = "float32" if setting == "default" or "FP32" in setting else dtype
     base = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=weights)
     model = peft.PeftModel.from_pretrained(base, folder / "adapter", is_trainable=True)
     settings = {"per_device_train_batch_size": STEP_ROWS, "bf16": dtype == "bfloat16"} | TRL_SETTINGS[setting]
@@ -108,11 +113,11 @@ def main(data: Path, repeats: int) -> None:
         pairs = [(run("curate"), run(best)) for _ in range(repeats)]
     speeds = [theirs["seconds"] / ours["seconds"] for ours, theirs in pairs]
     memory = statistics.median(ours["memory"] / theirs["memory"] for ours, theirs in pairs)
-    print(
-        f"{statistics.median(speeds):.2f}x the best TRL ({min(speeds):.2f} to {max(speeds):.2f}), {memory:.0%} of its memory"
-    )
-    for name, figures in zip(("curate", "TRL"), pairs[0], strict=True):
-        print(f"{name:6} loss:", *(f"{loss:.3f}" for loss in figures["losses"]))
+    print(f"{statistics.median(speeds):.2f}x the fastest TRL ({min(speeds):.2f} to {max(speeds):.2f})")
+    leanest = min(figures["memory"] for figures in trials.values())
+    print(f"{memory:.0%} of its memory, and {pairs[0][0]['memory'] / leanest:.0%} of the leanest's")
+    for name, figures in {"curate": pairs[0][0], **trials}.items():
+        print(f"{name:40} loss:", *(f"{loss:.3f}" for loss in figures["losses"]))
     peak, seconds = matmul_peak(dtype), statistics.median(ours["seconds"] for ours, _ in pairs)
     limit = tokens * peak / flops
     print(f"Matmul peak {peak / 1e9:.0f} GFLOP/s, or {limit:.0f} tokens/s. We reach {tokens / seconds / limit:.0%}.")

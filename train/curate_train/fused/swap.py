@@ -8,7 +8,6 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -22,6 +21,8 @@ from curate_train.fused.rotary import rotate_pair
 from curate_train.models.parts import agree, evaluating
 
 _ROTARY = "apply_rotary_pos_emb"
+# They rename old keywords, or choose among the hub's kernels for that same function.
+_IDLE_DECORATORS = ("transformers.utils.deprecation", "kernels.")
 
 
 class _Norm(nn.Module):
@@ -84,11 +85,11 @@ def _mlp_for(module: Any, known: dict[type, bool]) -> nn.Module | None:
 def _attention_for(module: Any, known: dict[type, bool]) -> nn.Module | None:
     """A twin of the layer that runs the same code, in which the name of the rotary function stands for ours."""
     forward = type(module).forward
-    if Path(forward.__code__.co_filename).name == "deprecation.py":  # It only renames old keywords.
+    while hasattr(forward, "__wrapped__") and forward.__globals__["__name__"].startswith(_IDLE_DECORATORS):
         forward = forward.__wrapped__
     if _ROTARY not in forward.__code__.co_names or _ROTARY not in forward.__globals__:
         return None
-    if not (weight := next(module.parameters())).is_cpu:
+    if (weight := next(module.parameters(), None)) is None or not weight.is_cpu:
         return None
     rotate = partial(rotate_pair, forward.__globals__[_ROTARY])
     if type(module) not in known:
