@@ -71,7 +71,9 @@ def read_options(folder: Path) -> dict[str, Any]:
 def config_of(saved: Saved, model: nn.Module, folder: Path) -> PeftConfig:
     options = dict(saved.options)
     theirs = options.pop("peft_type", None)
-    if (method := str(saved.notes.get("method", theirs)).lower()) not in list(PeftType):
+    # Several methods are written as peft's LoRA, and only our notes tell them apart.
+    method = str(saved.notes.get("method", theirs) if theirs == "LORA" else theirs).lower()
+    if method not in list(PeftType):
         raise InputError(f"{folder / CONFIG}: peft_type is {theirs!r}, and we read only {', '.join(PeftType)}.")
     kind: type[PeftConfig] = getattr(curate_train, CONFIG_NAMES[PeftType(method)])
     try:

@@ -1,7 +1,7 @@
 """Between an adapter in a model and its folder."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -33,7 +33,7 @@ def stored(model: "PeftModel", name: str) -> dict[str, Tensor]:
 def save(model: "PeftModel", name: str, folder: Path) -> None:
     config, transformer = model.peft_config[name], find_transformer(model.wrapped)
     generates = transformer is not None and transformer.can_generate() and not transformer.config.is_encoder_decoder
-    options = {
+    options: dict[str, Any] = {
         "base_model_name_or_path": source_of(model.wrapped),
         "task_type": "CAUSAL_LM" if generates else None,
         "inference_mode": True,
