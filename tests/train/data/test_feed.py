@@ -99,9 +99,10 @@ def test_vocabularies_are_reported_and_never_mixed(tmp_path, monkeypatch):
     changed.save(str(tmp_path / "changed" / "tokenizer.json"))
     a, b = tokenised("a", TOKENIZER), tokenised("b", tmp_path / "changed")
     expected = Tokenize(TOKENIZER).facts()["vocabulary_sha256"]
-    assert open_feed(a, batch_size=1).vocabularies == [(str(a), expected)]
     inner = WeightedDataMixer({"a": (a, 1), "plain": (rows(3), 1)})
-    assert open_feed(inner, batch_size=1).vocabularies == [("a", expected)]
+    for data, name in ((a, str(a)), (inner, "a")):
+        [(found, facts)] = open_feed(data, batch_size=1).token_facts
+        assert (found, facts["vocabulary_sha256"]) == (name, expected)
     with pytest.raises(CurateError, match="Cannot mix inner/a and b"):
         open_feed(WeightedDataMixer({"inner": (inner, 1), "b": (b, 1)}), batch_size=1)
 

@@ -7,9 +7,9 @@ import weakref
 from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count, pairwise
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -22,7 +22,7 @@ from curate_train.data.catalog import Reader, Refs
 from curate_train.data.orders import HOLE, Order
 from curate_train.data.plan import Plan, has_split, order_of, own_setting
 
-__all__ = ["Feed", "Position", "Step", "has_split", "open_feed"]
+__all__ = ["Feed", "Position", "Source", "Step", "has_split", "open_feed"]
 
 T = TypeVar("T")
 # Steps are read together, up to this much for one rank, to spread the cost of each call to Arrow.
@@ -31,11 +31,32 @@ _AHEAD_BYTES, _AHEAD_ROWS = 4 << 20, 4096
 
 @dataclass(frozen=True)
 class Step:
-    """`micro_batches` are this rank's, always `accumulation` of them. At an epoch's end they can be short or empty."""
+    """`micro_batches` are this rank's. A feed's are `accumulation` many, and at an epoch's end short or empty.
+
+    A source that makes its rows tells of them in `metrics`, each a sum and its count, and in `notes` for the record.
+    """
 
     epoch: int
     ends_epoch: bool
     micro_batches: list[pa.RecordBatch]
+    metrics: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    notes: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Source(Protocol):
+    """What the loop takes its steps from."""
+
+    fingerprint: str
+
+    def total_steps(self, num_epochs: int) -> int: ...
+
+    def steps(self) -> Generator[Step, None, None]: ...
+
+    def first_epoch(self) -> Generator[Step, None, None]: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
 
 class Position(NamedTuple):
@@ -92,7 +113,6 @@ class Feed:
         self.order, self.layout = order, layout
         self.schema = order.catalog.schema()
         self.token_facts = order.catalog.token_facts
-        self.vocabularies = [(name, facts["vocabulary_sha256"]) for name, facts in self.token_facts]
         self.fingerprint = hashlib.sha256(json.dumps(order.identity).encode()).hexdigest()
         self.position = Position()
         self._open: weakref.WeakSet[Generator[Step, None, None]] = weakref.WeakSet()
@@ -122,6 +142,14 @@ class Feed:
                     yield step
                     if self.position != after:  # A state was loaded, so what was read ahead is of no use.
                         break
+
+    def first_epoch(self) -> Generator[Step, None, None]:
+        """For evaluation. The position does not move."""
+        with closing(self.read(Position())) as steps:
+            for step, _ in steps:
+                yield step
+                if step.ends_epoch:
+                    return
 
     def close(self) -> None:
         for steps in list(self._open):

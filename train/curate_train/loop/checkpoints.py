@@ -87,11 +87,12 @@ class CheckpointManager:
         extra: Any = None,
     ) -> Path | None:
         """Save if `step` is a multiple of the interval, or `metrics` are the best so far."""
+        return self.save(model, step, metrics, optimizer=optimizer, extra=extra) if self.is_due(step, metrics) else None
+
+    def is_due(self, step: int, metrics: Mapping[str, Any] | None = None) -> bool:
         score = self._score(metrics or {})
         is_best = score < math.inf and ranks.on_first(lambda: score < min(self._scores().values(), default=math.inf))
-        if is_best or step % self.save_every_n_steps == 0:
-            return self.save(model, step, metrics, optimizer=optimizer, extra=extra)
-        return None
+        return is_best or step % self.save_every_n_steps == 0
 
     def save(
         self,

@@ -16,7 +16,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from curate.errors import CurateError, SettingError
-from curate_train.data.feed import Feed, Position, Step
+from curate_train.data.feed import Source, Step
 from curate_train.fused.swap import fused_layers
 from curate_train.loop import ranks
 from curate_train.loop.accumulator import GradientAccumulator
@@ -35,7 +35,7 @@ _NEED_EVAL_DATA = ("eval_every_n_steps", "max_eval_batches", "early_stopping_pat
 
 
 class Loop:
-    def __init__(self, objective: Objective[Any], config: LoopConfig, eval_feed: Feed | None) -> None:
+    def __init__(self, objective: Objective[Any], config: LoopConfig, eval_feed: Source | None) -> None:
         self.objective, self.model, self.config, self.eval_feed = objective, objective.model, config, eval_feed
         self.device = choose_device(config.device, int(os.environ.get("LOCAL_RANK", 0)))
         self.dtype = choose_dtype(config.precision, self.device)
@@ -70,27 +70,23 @@ class Loop:
 
     def _evaluation(self) -> Record:
         self._seed(0, evaluation=True)
-        with closing(self._eval_batches()) as batches:
-            return evaluate(self.objective, islice(batches, self.config.max_eval_batches), self.autocast)
-
-    def _eval_batches(self) -> Any:
         assert self.eval_feed is not None
-        with closing(self.eval_feed.read(Position())) as steps:
-            for step, _ in steps:
-                yield step.micro_batches
-                if step.ends_epoch:
-                    return
+        with closing(self.eval_feed.first_epoch()) as steps:
+            return evaluate(self.objective, islice(steps, self.config.max_eval_batches), self.autocast)
 
     def _seed(self, step: int, evaluation: bool = False) -> None:
         """Anew for each step, so that a checkpoint needs no generator's state, and suits any number of ranks."""
         entropy = np.random.SeedSequence([self.config.seed, step, ranks.rank(), evaluation])
         torch.manual_seed(int(entropy.generate_state(1, np.uint64)[0]))
 
-    def train(self, feed: Feed, callbacks: Sequence[Callback], make_optimizer: OptimizerFactory | None) -> TrainingRun:
+    def train(self, feed: Source, callbacks: Sequence[Callback], make_optimizer: OptimizerFactory | None) -> TrainingRun:
         config = self.config
         if self.eval_feed is None and (idle := next((name for name in _NEED_EVAL_DATA if getattr(config, name)), None)):
             raise SettingError(f"{idle} needs data to evaluate on: pass eval_data, or data with a validation split.")
-        self.run = run = TrainingRun(self.model, config, config.max_steps or feed.total_steps(config.num_epochs))
+        if len(set(ranks.gather(feed.fingerprint))) > 1:
+            raise SettingError("The ranks have different data or seeds. Give each all of it: they take their own rows.")
+        total_steps = config.max_steps or feed.total_steps(config.num_epochs)
+        self.run = run = TrainingRun(self.objective.subject, config, total_steps)
         if config.warmup_steps >= run.total_steps:
             _warn(f"The run ends after {run.total_steps} steps, within its warm-up of {config.warmup_steps}.")
         self.feed, self.callbacks = feed, callbacks
@@ -101,7 +97,7 @@ class Loop:
             ranks.copy_from_first(self.accumulator.parameters)
             self.optimizer = _optimizer(self.accumulator.parameters, config, make_optimizer)
             self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
-            self.identity = identity(self.model, config, self.optimizer, feed.fingerprint)
+            self.identity = identity(run.model, config, self.optimizer, feed.fingerprint) | self.objective.identity()
             self._resume()
             for callback in callbacks:
                 with self._usable():
@@ -128,15 +124,19 @@ class Loop:
         stack.enter_context(sole_use(manager.folder))
         return manager
 
-    def _state(self) -> dict[str, Any]:
+    def _save(self, checkpoints: CheckpointManager) -> None:
         run = self.run
-        return {
+        extra = {
             "identity": self.identity,
             "total_steps": run.total_steps,
             "data": self.feed.state_dict(),
             "history": run.history,
             "evaluations": run.evaluations,
+            "objective": self.objective.state_dict(),
         }
+        run.last_checkpoint = checkpoints.save(
+            self.model, run.step, run.history[-1], optimizer=self.optimizer, extra=extra
+        )
 
     def _resume(self) -> None:
         run = self.run
@@ -151,6 +151,7 @@ class Loop:
         if self.checkpoints is None or not (found := self.checkpoints.restore(self.model, self.optimizer, check=check)):
             return
         self.feed.load_state_dict(found.extra["data"])
+        self.objective.load_state_dict(found.extra.get("objective", {}))
         run.history, run.evaluations = found.extra["history"], found.extra["evaluations"]
         run.resumed_from = run.last_checkpoint = found.path
         before = found.extra["total_steps"]
@@ -160,13 +161,12 @@ class Loop:
     def _step(self, steps: Iterator[Step]) -> None:
         run, config, began = self.run, self.config, time.perf_counter()
         self._seed(run.step)
-        step = next(steps)
+        with self.autocast():
+            step = next(steps)
         factor = config.learning_rate_factor(run.step, run.total_steps)
         for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
             group["lr"] = peak * factor
-        figures = take_step(
-            self.objective, step.micro_batches, self.accumulator, self.optimizer, config.max_grad_norm, self.autocast
-        )
+        figures = take_step(self.objective, step, self.accumulator, self.optimizer, config.max_grad_norm, self.autocast)
         record = {"step": run.step + 1, "epoch": step.epoch, **figures, "learning_rate": self.peak_rates[0] * factor}
         record["seconds"] = time.perf_counter() - began
         record["tokens_per_second"] = record["tokens"] / record["seconds"]
@@ -179,10 +179,8 @@ class Loop:
         with self._usable():
             for callback in self.callbacks:
                 callback.on_step_end(run, record)
-        if self.checkpoints is not None:
-            state: dict[str, Any] = {"optimizer": self.optimizer, "extra": self._state()}
-            saved = self.checkpoints.maybe_checkpoint(self.model, run.step, record, **state)
-            run.last_checkpoint = saved or run.last_checkpoint
+        if self.checkpoints is not None and self.checkpoints.is_due(run.step, record):
+            self._save(self.checkpoints)
 
     def _report_skip(self, record: Record) -> None:
         _warn(describe_skip(record))
@@ -227,8 +225,7 @@ class Loop:
         if checkpoints is None or not run.step:
             return
         if run.last_checkpoint is None or int(run.last_checkpoint.name.removeprefix("step-")) < run.step:
-            state: dict[str, Any] = {"optimizer": self.optimizer, "extra": self._state()}
-            run.last_checkpoint = checkpoints.save(self.model, run.step, run.history[-1], **state)
+            self._save(checkpoints)
         run.best_checkpoint = checkpoints.best()
         if self.config.restore_best and run.best_checkpoint is not None:
             checkpoints.restore(self.model, path=run.best_checkpoint)

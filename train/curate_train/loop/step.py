@@ -3,14 +3,14 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-import pyarrow as pa
 import torch
 from torch import Tensor
 
+from curate_train.data.feed import Step
 from curate_train.loop import ranks
 from curate_train.loop.accumulator import GradientAccumulator
 from curate_train.loop.callbacks import Record
@@ -31,7 +31,10 @@ class _Totals:
         self._counts: dict[str, float] = defaultdict(float)
 
     def add(self, work: Pass[Any], loss: Loss) -> None:
-        for name, (total, count) in {"loss": (loss.by_origin.sum(), work.count), **loss.metrics}.items():
+        self.add_metrics({"loss": (loss.by_origin.sum(), work.count), **loss.metrics})
+
+    def add_metrics(self, metrics: Mapping[str, tuple[Tensor | float, float]]) -> None:
+        for name, (total, count) in metrics.items():
             self._sums[name] += total.detach().double() if isinstance(total, Tensor) else total
             self._counts[name] += count
 
@@ -48,7 +51,7 @@ class _Totals:
 
 def take_step(
     objective: Objective[Any],
-    micro_batches: Sequence[pa.RecordBatch],
+    step: Step,
     accumulator: GradientAccumulator,
     optimizer: torch.optim.Optimizer,
     max_grad_norm: float | None,
@@ -56,8 +59,9 @@ def take_step(
 ) -> Record:
     """A step that changed nothing has `skipped` in its record, and if it was not finite the `origins` to blame."""
     totals, seen = _Totals(), []
+    totals.add_metrics(step.metrics)
     with autocast():
-        passes = objective.passes(micro_batches)
+        passes = objective.passes(step.micro_batches)
     for work in passes:
         totals.tokens += work.tokens
         if work.count:
@@ -66,7 +70,7 @@ def take_step(
             accumulator.accumulate(loss.by_origin.sum(), work.count)
             totals.add(work, loss)
             seen.append((work.origins, loss.by_origin.detach()))
-    record = totals.means()
+    record = totals.means() | dict(step.notes)
     if record["loss"] is not None and not math.isfinite(record["loss"]):
         accumulator.reset()
         blamed = [origins[int(place)] for origins, terms in seen for place in (~terms.isfinite()).nonzero()]
@@ -92,11 +96,12 @@ def describe_skip(record: Record) -> str:
 
 
 @torch.no_grad()
-def evaluate(objective: Objective[Any], steps: Iterable[Sequence[pa.RecordBatch]], autocast: Autocast) -> Record:
+def evaluate(objective: Objective[Any], steps: Iterable[Step], autocast: Autocast) -> Record:
     totals = _Totals()
     with evaluating(objective.model), autocast():
-        for micro_batches in steps:
-            for work in objective.passes(micro_batches):
+        for step in steps:
+            totals.add_metrics(step.metrics)
+            for work in objective.passes(step.micro_batches):
                 totals.tokens += work.tokens
                 if work.count:
                     totals.add(work, objective.loss(work.data))

@@ -51,6 +51,21 @@ class Objective(ABC, Generic[Data]):
     @abstractmethod
     def loss(self, data: Data) -> Loss: ...
 
+    @property
+    def subject(self) -> nn.Module:
+        """The user's model, where `model` has more in it."""
+        return self.model
+
+    def identity(self) -> dict[str, Any]:
+        """What else must be the same for a checkpoint to belong to this run."""
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:  # noqa: B027
+        """What `state_dict` gave, on a resume."""
+
 
 def spans_within(sizes: Sequence[int], limit: int | None) -> list[slice]:
     """Cut items, in order, into few and even spans of at most `limit` in all. A larger item is a span of its own."""

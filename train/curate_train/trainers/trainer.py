@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from torch import nn
 
 from curate.errors import SettingError
-from curate_train.data.feed import Feed, has_split, open_feed
+from curate_train.data.feed import Feed, Source, has_split, open_feed
 from curate_train.loop import ranks
 from curate_train.loop.callbacks import Callback, Record, TrainingRun
 from curate_train.loop.config import LoopConfig
@@ -54,6 +54,10 @@ class Trainer(ABC, Generic[Config]):
     @abstractmethod
     def _objective(self) -> Objective[Any]: ...
 
+    def _source(self, objective: Any, feed: Feed, data: Any) -> Source:
+        """A trainer that makes its own rows makes them from those of the feed."""
+        return feed
+
     def train(self, data: Any, eval_data: Any = None) -> TrainingRun:
         """`data` is an output folder, a Pipeline, a `datasets.Dataset` or a loader.
 
@@ -65,12 +69,15 @@ class Trainer(ABC, Generic[Config]):
                 eval_data = data
             eval_feed = None if eval_data is None or eval_data is False else self._open(eval_data, training=False)
             self._adopt_template(feed)
+            objective = self._objective()
+            loop = Loop(objective, self.config, eval_feed and self._source(objective, eval_feed, eval_data))
             callbacks = [*self.callbacks, *(reporters(self.config) if ranks.rank() == 0 else ())]
-            return Loop(self._objective(), self.config, eval_feed).train(feed, callbacks, self._optimizer)
+            return loop.train(self._source(objective, feed, data), callbacks, self._optimizer)
 
     def evaluate(self, data: Any, split: str | None = None) -> Record:
         """The figures of one evaluation on `split`: by default the validation split if there is one, else train."""
-        return Loop(self._objective(), self.config, self._open(data, training=False, split=split)).evaluate()
+        objective, feed = self._objective(), self._open(data, training=False, split=split)
+        return Loop(objective, self.config, self._source(objective, feed, data)).evaluate()
 
     def _open(self, data: Any, training: bool, split: str | None = None) -> Feed:
         config = self.config
