@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from enum import StrEnum
 from numbers import Integral, Real
 from typing import NoReturn
 
@@ -26,6 +27,13 @@ def check_number(
             refuse(owner, name, f"{'a whole number' if whole else 'a number'} {span}{', or None' if optional else ''}")
 
 
+def check_positive(owner: object, *names: str) -> None:
+    for name in names:
+        value = getattr(owner, name)
+        if not isinstance(value, Real) or isinstance(value, bool) or not 0 < float(value) < math.inf:
+            refuse(owner, name, "a number above 0")
+
+
 def check_order(owner: object, lower: str, upper: str) -> None:
     low, high = getattr(owner, lower), getattr(owner, upper)
     if low is not None and high is not None and low > high:
@@ -35,6 +43,14 @@ def check_order(owner: object, lower: str, upper: str) -> None:
 def check_choice(owner: object, name: str, choices: Sequence[object]) -> None:
     if getattr(owner, name) not in choices:
         refuse(owner, name, "one of " + ", ".join(map(repr, choices)))
+
+
+def check_enum(owner: object, name: str, kind: type[StrEnum]) -> None:
+    """Take a member or its name in any case, and keep the member."""
+    value = getattr(owner, name)
+    if not isinstance(value, str) or value.lower() not in list(kind):
+        refuse(owner, name, "one of " + ", ".join(repr(member.value) for member in kind))
+    object.__setattr__(owner, name, kind(value.lower()))
 
 
 def check_flags(owner: object, *names: str) -> None:

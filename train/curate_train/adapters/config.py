@@ -49,14 +49,6 @@ class BiasMode(StrEnum):
     LORA_ONLY = "lora_only"
 
 
-def check_enum(owner: object, name: str, kind: type[StrEnum]) -> None:
-    """Take a member or its name in any case, and keep the member."""
-    value = getattr(owner, name)
-    if not isinstance(value, str) or value.lower() not in list(kind):
-        refuse(owner, name, "one of " + ", ".join(repr(member.value) for member in kind))
-    object.__setattr__(owner, name, kind(value.lower()))
-
-
 @dataclass(frozen=True, kw_only=True)
 class PeftConfig(ABC):
     """The base of all adapter settings.

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout, linear
 
-from curate.settings import check_number, refuse
-from curate_train.adapters.config import BiasMode, PeftConfig, PeftType, check_enum, take
+from curate.settings import check_enum, check_number, check_positive, refuse
+from curate_train.adapters.config import BiasMode, PeftConfig, PeftType, take
 from curate_train.adapters.layer import Adapter, is_frozen_and_plain, matrix, shape_of
 from curate_train.adapters.targets import plain_modules
 from curate_train.fused.projections import Projection, project
@@ -45,9 +45,8 @@ class LoraConfig(PeftConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_number(self, "r", low=1, whole=True)
-        check_number(self, "lora_alpha", "lora_dropout")
-        if self.lora_alpha == 0:
-            refuse(self, "lora_alpha", "above 0")
+        check_positive(self, "lora_alpha")
+        check_number(self, "lora_dropout")
         if self.lora_dropout >= 1:
             refuse(self, "lora_dropout", "below 1")
         check_enum(self, "bias_mode", BiasMode)
