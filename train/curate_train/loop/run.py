@@ -79,7 +79,9 @@ class Loop:
         entropy = np.random.SeedSequence([self.config.seed, step, ranks.rank(), evaluation])
         torch.manual_seed(int(entropy.generate_state(1, np.uint64)[0]))
 
-    def train(self, feed: Source, callbacks: Sequence[Callback], make_optimizer: OptimizerFactory | None) -> TrainingRun:
+    def train(
+        self, feed: Source, callbacks: Sequence[Callback], make_optimizer: OptimizerFactory | None
+    ) -> TrainingRun:
         config = self.config
         if self.eval_feed is None and (idle := next((name for name in _NEED_EVAL_DATA if getattr(config, name)), None)):
             raise SettingError(f"{idle} needs data to evaluate on: pass eval_data, or data with a validation split.")

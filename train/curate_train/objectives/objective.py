@@ -63,7 +63,7 @@ class Objective(ABC, Generic[Data]):
     def state_dict(self) -> dict[str, Any]:
         return {}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:  # noqa: B027
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """What `state_dict` gave, on a resume."""
 
 
