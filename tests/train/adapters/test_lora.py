@@ -202,3 +202,13 @@ def test_the_first_format_is_still_read_and_written(tmp_path):
     save_file({key: tensor.clone() for key, tensor in saved.items()}, path, {"curate_format_version": "99"})
     with pytest.raises(InputError, match="newer version"):
         model.load_adapters(tmp_path)
+
+
+def test_deleting_the_active_adapter_leaves_the_base_model():
+    model = with_lora(llm("qwen2"), bias_mode="all")
+    model.add_adapter("second", LoraConfig())
+    model.delete_adapter("default")
+    assert (model.active_adapter, list(model.peft_config), trainable(model)) == (None, ["second"], {})
+    assert logits_alone(model, IDS).equal(logits_alone(llm("qwen2"), IDS))
+    with pytest.raises(SettingError, match="no adapter named 'default'"):
+        model.delete_adapter("default")

@@ -60,6 +60,7 @@ class PeftConfig(ABC):
     """
 
     peft_type: ClassVar[PeftType]
+    mergeable: ClassVar[bool] = True
 
     target_modules: str | Sequence[str] = ()
     seed: int = 0
@@ -76,6 +77,13 @@ class PeftConfig(ABC):
             object.__setattr__(self, "target_modules", tuple(sorted(set(targets))))
         else:
             refuse(self, "target_modules", 'a list of layer names, a regular expression or "all-linear"')
+
+    def resolved(self) -> "PeftConfig":
+        """The settings that are used, where these only stand for another method's."""
+        return self
+
+    def prepare_base(self, model: nn.Module) -> None:  # noqa: B027
+        """May change the model's own layers, before `adapters_for`. It refuses before it changes any."""
 
     def adapters_for(self, model: nn.Module) -> dict[str, Adapter]:
         """A new adapter for each targeted layer, by path. The model is not changed."""

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout, linear
 
+import curate_train
 from curate.settings import check_enum, check_number, check_positive, refuse
 from curate_train.adapters.config import BiasMode, PeftConfig, PeftType, take
+from curate_train.adapters.files import CONFIG_NAMES
 from curate_train.adapters.layer import Adapter, is_frozen_and_plain, matrix, shape_of
 from curate_train.adapters.targets import plain_modules
 from curate_train.fused.projections import Projection, project
@@ -20,6 +22,7 @@ from curate_train.fused.projections import Projection, project
 class InitLoraWeights(StrEnum):
     KAIMING = "kaiming"
     GAUSSIAN = "gaussian"
+    LOFTQ = "loftq"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +35,7 @@ class LoraConfig(PeftConfig):
         lora_dropout: The share of the adapter's inputs that is dropped in training.
         bias_mode: Which of the model's biases train too: none, all, or those of the targeted layers.
         init_lora_weights: How A starts: uniform within 1 / sqrt(inputs), or normal with deviation 1 / r.
+            loftq makes these settings a LoftQConfig, which quantises the base model.
     """
 
     peft_type = PeftType.LORA
@@ -51,6 +55,14 @@ class LoraConfig(PeftConfig):
             refuse(self, "lora_dropout", "below 1")
         check_enum(self, "bias_mode", BiasMode)
         check_enum(self, "init_lora_weights", InitLoraWeights)
+
+    def resolved(self) -> PeftConfig:
+        if self.init_lora_weights != InitLoraWeights.LOFTQ or self.peft_type == PeftType.LOFTQ:
+            return self
+        if self.peft_type not in (PeftType.LORA, PeftType.QLORA):
+            refuse(self, "init_lora_weights", '"kaiming" or "gaussian" for this method')
+        kind: type[LoraConfig] = getattr(curate_train, CONFIG_NAMES[PeftType.LOFTQ])
+        return kind(**{name: value for name, value in vars(self).items() if name != "init_lora_weights"})
 
     def adapter_for(self, layer: nn.Module, generator: torch.Generator) -> Adapter:
         outputs, inputs = shape_of(layer)

@@ -92,8 +92,10 @@ class PeftModel(nn.Module):
             raise SettingError(
                 f"{name!r} cannot name an adapter: use text with no dot that names no method of torch's."
             )
+        config = config.resolved()
         if name in self.peft_config:
             raise SettingError(f"There is an adapter named {name!r} already.")
+        config.prepare_base(self.wrapped)
         adapters = config.adapters_for(self.wrapped)
         biased = config.trained_biases(self.wrapped, list(adapters))
         if (companion := config.companion_for(self.wrapped, adapters)) is not None:
@@ -108,6 +110,13 @@ class PeftModel(nn.Module):
         self.peft_config[name] = config
         for adapter in adapters.values():
             adapter.requires_grad_(False)
+
+    def delete_adapter(self, name: str) -> None:
+        """If it was the active one, none is active afterwards, and the model computes what the base model does."""
+        if self._check_name(name) == self.active_adapter:
+            self._switch(None)
+            self.requires_grad_(False)
+        self._remove(name)
 
     def _layer_at(self, path: str) -> AdaptedLayer:
         if path not in self._layers:
@@ -167,8 +176,15 @@ class PeftModel(nn.Module):
     def get_trainable_parameter_count(self) -> int:
         return sum(weight.numel() for weight in self.parameters() if weight.requires_grad)
 
+    def get_total_parameter_count(self) -> int:
+        """A module that holds packed weights says with `logical_numel()` how many its own parameters stand for."""
+        packed = [module for module in self.modules() if hasattr(type(module), "logical_numel")]
+        within = {weight for module in packed for weight in module.parameters()}
+        plain = sum(weight.numel() for weight in self.parameters() if weight not in within)
+        return plain + sum(cast(Any, module).logical_numel() for module in packed)
+
     def print_trainable_parameters(self) -> None:
-        trainable, total = self.get_trainable_parameter_count(), sum(weight.numel() for weight in self.parameters())
+        trainable, total = self.get_trainable_parameter_count(), self.get_total_parameter_count()
         print(f"trainable params: {trainable:,} || all params: {total:,} || trainable%: {100 * trainable / total:.4f}")
 
     def save_adapters(self, folder: str | os.PathLike[str], name: str | None = None) -> None:
@@ -216,16 +232,21 @@ class PeftModel(nn.Module):
 
         The sums are rounded to the weights' format. `dtype=torch.float32` widens the model first, and loses nothing.
         """
+        if not (config := self.peft_config[self._check_name(self.active_adapter)]).mergeable:
+            raise SettingError(
+                f"An adapter of {type(config).__name__} cannot be merged: no weights of the base model compute what "
+                "it does. Use save_adapters(folder), and load that beside the base model."
+            )
         if dtype is not None:
-            for weight in self.wrapped.parameters():
+            for weight in filter(Tensor.is_floating_point, self.wrapped.parameters()):
                 weight.data = weight.data.to(dtype)
         transformer = find_transformer(self.wrapped)
         for path, adapter in self._adapters(self._check_name(self.active_adapter)).items():
             base: Any = self._layers[path].base_layer
             if transformer is not None and base._parameters.get("weight") is transformer.get_input_embeddings().weight:
                 logging.getLogger("curate").warning(f"{path} shared the embeddings' weight, and now has its own.")
-                for config in (transformer.config, transformer.config.get_text_config()):
-                    config.tie_word_embeddings = False
+                for settings in (transformer.config, transformer.config.get_text_config()):
+                    settings.tie_word_embeddings = False
             if base.bias is not None:
                 base.bias = nn.Parameter(adapter.merged_bias(base.bias.float()).to(base.bias.dtype))
             self._layers[path].base_layer = with_weight(base, adapter.merged(matrix(base).float()))

@@ -36,6 +36,8 @@ class LoopConfig:
         device: auto, cpu, cuda or cuda:N.
         precision: The format of matrix products. auto is BF16 where the hardware has it.
         fuse_layers: Whether norms, gated activations and rotary positions use our own backward passes.
+        gradient_checkpointing: Whether each block runs again in the backward pass, which saves memory and changes no
+            gradient.
         pass_tokens: Micro-batches are cut between sequences into passes of about this many tokens, which saves
             memory and changes no gradient. By default 1,024 on a CPU, and no limit on a GPU.
         max_skipped_steps: A step whose loss or gradient is not finite is skipped. More than this many in a row is an
@@ -73,6 +75,7 @@ class LoopConfig:
     device: str = "auto"
     precision: Precision = "auto"
     fuse_layers: bool = True
+    gradient_checkpointing: bool = False
     pass_tokens: int | None = None
     max_skipped_steps: int = 10
     eval_every_n_steps: int | None = None
@@ -106,6 +109,7 @@ class LoopConfig:
         flags = (
             "shuffle",
             "fuse_layers",
+            "gradient_checkpointing",
             "eval_at_start",
             "lower_is_better",
             "restore_best",

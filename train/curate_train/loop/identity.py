@@ -20,7 +20,7 @@ from curate_train.models.weights import sample_digest
 # These change how long, where or how visibly a run goes on, or its rounding, and not what a step computes.
 _FREE = {
     *("num_epochs", "max_steps", "batch_size", "gradient_accumulation_steps", "max_skipped_steps", "max_seq_length"),
-    *("device", "precision", "fuse_layers", "pass_tokens"),
+    *("device", "precision", "fuse_layers", "gradient_checkpointing", "pass_tokens"),
     *("eval_every_n_steps", "eval_at_start", "early_stopping_patience", "early_stopping_min_delta", "restore_best"),
     *("checkpoint_dir", "save_every_n_steps", "keep_last", "log_dir", "tensorboard", "progress"),
 }

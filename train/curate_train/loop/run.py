@@ -24,6 +24,7 @@ from curate_train.loop.callbacks import Callback, Record, TrainingRun
 from curate_train.loop.checkpoints import CheckpointManager, Restored
 from curate_train.loop.config import LoopConfig
 from curate_train.loop.identity import check_same, identity, sole_use
+from curate_train.loop.recompute import recomputing
 from curate_train.loop.step import describe_skip, evaluate, take_step
 from curate_train.models.parts import evaluating
 from curate_train.objectives.objective import Objective
@@ -56,6 +57,8 @@ class Loop:
             if self.config.fuse_layers:
                 stack.enter_context(fused_layers(self.model))
             stack.enter_context(self.objective.active())
+        if self.config.gradient_checkpointing:
+            stack.enter_context(recomputing(self.model))
 
     @contextmanager
     def _usable(self) -> Iterator[None]:
