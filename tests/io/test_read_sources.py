@@ -17,7 +17,7 @@ from warcio.archiveiterator import ArchiveIterator
 from warcio.statusandheaders import StatusAndHeaders
 from warcio.warcwriter import WARCWriter
 
-from curate import Pipeline, StratifiedSplitter, read
+from curate import Filter, Pipeline, StratifiedSplitter, read
 from curate.cli import main
 from curate.errors import InputError, SettingError
 from curate.io import shards
@@ -285,3 +285,10 @@ def test_an_output_in_an_object_store(s3, s3_client):
     assert texts_of(f"{s3}/out/", split="test") == splits["test"]
     assert [entry["path"] for entry in read(s3).describe(f"{s3}/out")] == [f"{s3}/a.txt"]
     assert texts_of(s3) == ["raw"]
+
+
+def test_a_table_in_chunks_with_lists_of_nothing_but_nulls():
+    part = pa.table({"text": pa.array(["a", "b"], pa.string_view()), "tags": [[None, None, None], [None]]})
+    table = pa.concat_tables([part, part])
+    kept = Filter(lambda row: row["text"] == "a")(table)
+    assert kept.select(["text", "tags"]).to_pylist() == [{"text": "a", "tags": [None] * 3}] * 2
