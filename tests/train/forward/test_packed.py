@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.attention import varlen
 from torch.testing import assert_close
+from transformers import AutoModelForSequenceClassification
 
 from curate.errors import InputError, SettingError
 from curate_train.forward import attention
@@ -170,6 +171,34 @@ def test_what_the_model_cannot_take_names_its_row():
 def test_a_table_of_positions_may_be_shorter_than_the_pack():
     model, rows = llm("gpt2", n_positions=16), counting(8)
     assert sft(model).evaluate(rows)["eval_loss"] == pytest.approx(plain_loss(model, rows).item())
+
+
+def test_max_positions_is_the_length_of_a_table():
+    assert [PackedModel(llm(kind)).max_positions for kind in ("gpt2", "llama", "bloom")] == [128, None, None]
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "bloom"])
+def test_the_states_of_a_classifier_are_what_its_score_layer_gets(kind):
+    model = AutoModelForSequenceClassification.from_config(llm(kind).config)
+    with pytest.raises(SettingError, match="not a causal language model"):
+        PackedModel(model)
+    expected = torch.cat([model(ids[None]).logits for ids in IDS.split(LENGTHS)])
+    with PackedModel(model, needs_logits=False).active() as packed:
+        states = packed.states(IDS, LENGTHS, torch.tensor(LENGTHS).cumsum(0) - 1)
+        assert packed.isolates == (kind != "bloom")
+        with pytest.raises(SettingError, match="only states"):
+            packed.logits(states)
+    assert_close(model.score(states), expected)
+    assert_close(gradients(model, model.score(states).sum()), gradients(model, expected.sum()), atol=1e-4, rtol=1e-3)
+    assert model.config.pad_token_id is None
+
+
+def test_states_alone_are_the_same_with_a_language_head_and_without():
+    model = llm()
+    expected = torch.cat([model.model(ids[None]).last_hidden_state[0] for ids in IDS.split(LENGTHS)])
+    for each in (model, model.model):
+        with PackedModel(each, needs_logits=False).active() as packed:
+            assert_close(packed.states(IDS, LENGTHS), expected)
 
 
 _PIECES = st.sampled_from([[1] * MIN_SHARED, [2] * MIN_SHARED, [1, 1, 1], [2], [3]])

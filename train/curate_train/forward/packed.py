@@ -45,18 +45,24 @@ def _steady_length(config: Any) -> float:
     return min(limits)
 
 
-class PackedModel:
-    """Use it within `active()`."""
+def position_limit(config: Any) -> int | None:
+    """Rotary positions go on without end. A table of them does not."""
+    limit = None if hasattr(config, "rope_parameters") else getattr(config, "max_position_embeddings", None)
+    return int(limit) if limit and limit > 0 else None
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
+
+class PackedModel:
+    """Use it within `active()`. Without `needs_logits` the model needs no language head, and gives only `states`."""
+
+    def __init__(self, model: nn.Module, *, needs_logits: bool = True) -> None:
+        self.model, self._needs_logits = model, needs_logits
         self.transformer = transformer_of(model)
         self.config = self.transformer.config.get_text_config()
         self.isolates = False
         self._reads_logits = False
         self._scale, self._softcap = 1.0, None
         self._steady_length = _steady_length(self.config)
-        if self._output is None or self.transformer.config.is_encoder_decoder:
+        if (needs_logits and self._output is None) or self.transformer.config.is_encoder_decoder:
             raise SettingError(
                 f"{type(self.transformer).__name__} is not a causal language model with an output head. "
                 "Load it with load_model or AutoModelForCausalLM."
@@ -78,6 +84,16 @@ class PackedModel:
     def vocab_size(self) -> int:
         return int(self.transformer.get_input_embeddings().weight.shape[0])
 
+    @property
+    def max_positions(self) -> int | None:
+        """The longest sequence that fits behind any virtual tokens, or None where there is no limit."""
+        limit = position_limit(self.config)
+        return None if limit is None else limit - self._virtual_count
+
+    @property
+    def _virtual_count(self) -> int:
+        return int(getattr(getattr(self.model, "active_peft_config", None), "num_virtual_tokens", 0))
+
     def check_ids(self, input_ids: Tensor, lengths: Sequence[int], origins: Sequence[str]) -> None:
         """Refuse what would end in an index error deep in the model, or on a GPU in a dead process."""
         if len(wrong := ((input_ids < 0) | (input_ids >= self.vocab_size)).nonzero()):
@@ -86,14 +102,11 @@ class PackedModel:
                 f"{origin}: the token id {int(input_ids[wrong[0]])} is outside the model's vocabulary of "
                 f"{self.vocab_size:,}. Tokenise with the model's tokenizer, or call resize_token_embeddings."
             )
-        # Rotary positions go on without end. A table of them does not.
-        limit = (
-            None if hasattr(self.config, "rope_parameters") else getattr(self.config, "max_position_embeddings", None)
-        )
-        if limit and 0 < limit < (longest := max(lengths, default=0)):
+        if (limit := self.max_positions) is not None and limit < (longest := max(lengths, default=0)):
+            behind = f" behind its {self._virtual_count:,} virtual tokens" if self._virtual_count else ""
             raise InputError(
-                f"{origins[lengths.index(longest)]}: {longest:,} tokens, and the model has only {limit:,} positions. "
-                f"Use Tokenize(max_length={limit}), or for documents SequencePacker(max_length={limit})."
+                f"{origins[lengths.index(longest)]}: {longest:,} tokens, and the model has only {limit:,} positions"
+                f"{behind}. Use Tokenize(max_length={limit}), or for documents SequencePacker(max_length={limit})."
             )
 
     @contextmanager
@@ -115,8 +128,7 @@ class PackedModel:
         first, second = ids[:-4], ids[-4:]
         self.isolates, self._reads_logits = False, False
         with torch.no_grad(), evaluating(self.model):
-            logits = self.model(input_ids=first[None].to(self.device), use_cache=False).logits[0, -len(first) :]
-            if not self._fit_head(first, logits):
+            if self._needs_logits and not self._fit_head(first):
                 self._reads_logits = True
                 log.warning(f"{name} changes its logits in a way that is not known, so they are held whole in memory.")
             if obstacle := self._obstacle(own, first, second):
@@ -134,7 +146,8 @@ class PackedModel:
                 "Use a causal model. One like BERT needs is_decoder=True in its config."
             )
 
-    def _fit_head(self, ids: Tensor, logits: Tensor) -> bool:
+    def _fit_head(self, ids: Tensor) -> bool:
+        logits = self.model(input_ids=ids[None].to(self.device), use_cache=False).logits[0, -len(ids) :]
         try:
             states = self.states(ids, [len(ids)])
         except (IndexError, RuntimeError):
@@ -206,6 +219,8 @@ class PackedModel:
         if self._reads_logits:
             logits: Tensor = self.model(**inputs, use_cache=False).logits
             return logits
+        if self._output is None:
+            return self._run_without_head(**inputs)
         taken = []
 
         def take(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
@@ -216,8 +231,26 @@ class PackedModel:
             self.model(**inputs, use_cache=False)
         return taken[0]
 
+    def _run_without_head(self, **inputs: Tensor) -> Tensor:
+        taken: list[Tensor] = []
+        # A classifier refuses several rows unless it has a padding token. What it pools by that is not used.
+        own = getattr(self.config, "pad_token_id", None)
+        self.config.pad_token_id = own or 0
+        try:
+            with self.transformer.base_model.register_forward_hook(lambda _, __, output: taken.append(output[0])):
+                output = self.model(**inputs, use_cache=False)
+        finally:
+            self.config.pad_token_id = own
+        # peft goes past the hooks of the model that it wraps, which matters if that has no head at all.
+        return taken[0] if taken else output.last_hidden_state
+
+    def _check_has_logits(self) -> None:
+        if not self._needs_logits:
+            raise SettingError("With needs_logits=False, PackedModel gives only states.")
+
     def logits(self, states: Tensor) -> Tensor:
         """For a few rows at a time."""
+        self._check_has_logits()
         if self._reads_logits:
             return states.float()
         logits: Tensor = self._output(states).float() * self._scale
@@ -225,6 +258,7 @@ class PackedModel:
 
     def logprobs(self, states: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
         """The log-probability of each target, from the state in the same row."""
+        self._check_has_logits()
         output, targets = self._output, targets.to(states.device)
         if type(output) is nn.Linear and not self._reads_logits:
             count, filler = len(targets), -len(targets) % _CPU_MULTIPLE if states.is_cpu else 0
