@@ -4,9 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from curate_train.adapters.cache import LoraAdapterCache as LoraAdapterCache
     from curate_train.adapters.config import BiasMode as BiasMode
     from curate_train.adapters.config import PeftConfig as PeftConfig
     from curate_train.adapters.config import PeftType as PeftType
+    from curate_train.adapters.held import AdapterWeights as AdapterWeights
     from curate_train.adapters.lora import InitLoraWeights as InitLoraWeights
     from curate_train.adapters.lora import LoraConfig as LoraConfig
     from curate_train.adapters.lora import LoraLayer as LoraLayer
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 
 # Each name loads on first use: torch and transformers take seconds to import.
 _HOMES = {
+    "AdapterWeights": "adapters.held",
     "BiasMode": "adapters.config",
     "Callback": "loop.callbacks",
     "CheckpointManager": "loop.checkpoints",
@@ -36,6 +39,7 @@ _HOMES = {
     "InitLoraWeights": "adapters.lora",
     "LengthBucketingIterator": "data.loaders",
     "Loader": "data.loaders",
+    "LoraAdapterCache": "adapters.cache",
     "LoraConfig": "adapters.lora",
     "LoraLayer": "adapters.lora",
     "PackedSequence": "data.batches",
