@@ -52,7 +52,8 @@ class Request:
     def call(self, *arguments: Any, **keywords: Any) -> Any:
         self._check_count(arguments, keywords)
         # Its second run comes in the backward pass, when the rows' adapters are forgotten.
-        if self._model.training and torch.is_grad_enabled() and getattr(self._model, "is_gradient_checkpointing", 0):
+        trains = self._model.training and torch.is_grad_enabled()
+        if trains and any(vars(each).get("gradient_checkpointing") for each in self._model.modules()):
             raise SettingError("adapter_names needs model.eval() while transformers' gradient checkpointing is on.")
         with following(self.route(repeated=False)):
             return (self._choices[0].companion or Companion()).call(self._model, *arguments, **keywords)
