@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from curate_train.adapters.lora import LoraConfig as LoraConfig
     from curate_train.adapters.lora import LoraLayer as LoraLayer
     from curate_train.adapters.model import PeftModel as PeftModel
+    from curate_train.adapters.prefix import PrefixTuningConfig as PrefixTuningConfig
+    from curate_train.adapters.prompt import PromptTuningConfig as PromptTuningConfig
+    from curate_train.adapters.prompt import PromptTuningInit as PromptTuningInit
     from curate_train.data.batches import PackedSequence as PackedSequence
     from curate_train.data.batches import PaddingFreeBatch as PaddingFreeBatch
     from curate_train.data.loaders import CurriculumIterator as CurriculumIterator
@@ -47,6 +50,9 @@ _HOMES = {
     "PeftConfig": "adapters.config",
     "PeftModel": "adapters.model",
     "PeftType": "adapters.config",
+    "PrefixTuningConfig": "adapters.prefix",
+    "PromptTuningConfig": "adapters.prompt",
+    "PromptTuningInit": "adapters.prompt",
     "SFTConfig": "trainers.sft",
     "SFTTrainingPipeline": "trainers.sft",
     "TrainingRun": "loop.callbacks",

@@ -6,13 +6,13 @@ recomputation. Any other call to the model, such as `generate`, gets transformer
 
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from itertools import accumulate
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -35,10 +35,15 @@ class CannotIsolate(Exception):
 
 @dataclass
 class Visit:
-    """One forward pass over a layout."""
+    """One forward pass over a layout. If that has a prefix, `prefix_for(layer, keys, values)` gives a layer's."""
 
     layout: Layout
     layers: set[nn.Module] = field(default_factory=set)
+    prefix_for: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
+
+
+def current_visit() -> Visit | None:
+    return _current.get()
 
 
 @contextmanager
@@ -91,7 +96,7 @@ class _Sight:
         return (
             queries,
             keys,
-            torch.cat([layout.chain_tokens(run) for run in range(len(layout.lengths))]).to(self.device),
+            torch.cat([layout.seen_keys(run) for run in range(len(layout.lengths))]).to(self.device),
         )
 
 
@@ -112,6 +117,11 @@ def _attend(own: str, module: nn.Module, query: Tensor, key: Tensor, value: Tens
     if used := [name for name in _UNSUPPORTED if options.get(name) is not None]:
         raise CannotIsolate(f"its attention takes {used[0]}")
     sight.visit.layers.add(module)
+    if key.shape[2] != query.shape[2] or query.shape[:3:2] != (1, sight.visit.layout.starts[-1]):
+        raise CannotIsolate("it has tokens of its own")
+    if sight.visit.prefix_for is not None:
+        prefixes = sight.visit.prefix_for(cast(int, module.layer_idx), key, value)
+        key, value = (torch.cat(parts, dim=2) for parts in zip(prefixes, (key, value), strict=True))
     if torch.is_autocast_enabled(device := query.device.type):
         query, key, value = (part.to(torch.get_autocast_dtype(device)) for part in (query, key, value))
     scale = options.get("scaling") or query.shape[-1] ** -0.5
@@ -119,8 +129,6 @@ def _attend(own: str, module: nn.Module, query: Tensor, key: Tensor, value: Tens
     if not dropout and not softcap and _suits_flash(query, value):
         return _flash(query, key, value, sight, scale), None
     if not dropout and not softcap and suits_kernels(0, query, key, value) and value.shape[-1] <= query.shape[-1]:
-        if key.shape[2] != query.shape[2] or query.shape[:3:2] != (1, sight.visit.layout.starts[-1]):
-            raise CannotIsolate("it has tokens of its own")
         q, k, v = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
         return attend_runs(q, k, v, sight.schedule(q.shape[1] // k.shape[1]), scale)[None], None
     return _run_by_run(query, key, value, sight, scale, dropout, softcap), None
@@ -130,12 +138,12 @@ def _run_by_run(
     query: Tensor, key: Tensor, value: Tensor, sight: _Sight, scale: float, dropout: float, softcap: float | None
 ) -> Tensor:
     layout = sight.visit.layout
-    queries, keys, values = (part.split(list(layout.lengths), dim=2) for part in (query, key, value))
+    keys, values = (part.split([layout.prefix, *layout.lengths], dim=2) for part in (key, value))
     outputs = []
-    for q, chain, mask in zip(queries, layout.chains, sight.masks, strict=True):
+    for q, chain, mask in zip(query.split(list(layout.lengths), dim=2), layout.chains, sight.masks, strict=True):
+        seen = [0] * bool(layout.prefix) + [link + 1 for link in chain]
         k, v = (
-            runs[chain[0]] if len(chain) == 1 else torch.cat([runs[link] for link in chain], dim=2)
-            for runs in (keys, values)
+            runs[seen[0]] if len(seen) == 1 else torch.cat([runs[at] for at in seen], dim=2) for runs in (keys, values)
         )
         if softcap:
             k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for part in (k, v))

@@ -1,6 +1,6 @@
 """Which tokens of a flat row see which: runs of tokens, each of which stands alone or continues an earlier run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
@@ -13,13 +13,21 @@ class Layout:
     """A run's tokens see those before them in the run, and all of its parent, of that one's parent, and so on.
 
     So a prompt is computed once for all of its replies. Every run has at least one token.
+
+    Every run also sees the `prefix`: so many keys and values, which come first and belong to no token of the row.
     """
 
     lengths: tuple[int, ...]
     parents: tuple[int | None, ...]
+    prefix: int = 0
 
     def with_run(self, length: int) -> "Layout":
-        return Layout((*self.lengths, length), (*self.parents, None))
+        return replace(self, lengths=(*self.lengths, length), parents=(*self.parents, None))
+
+    def behind_run(self, length: int) -> "Layout":
+        """With a first run that all the others continue."""
+        parents = (0 if parent is None else parent + 1 for parent in self.parents)
+        return replace(self, lengths=(length, *self.lengths), parents=(None, *parents))
 
     @cached_property
     def starts(self) -> tuple[int, ...]:
@@ -36,11 +44,16 @@ class Layout:
 
     @cached_property
     def reaches(self) -> tuple[int, ...]:
-        """The tokens in each run's chain."""
-        return tuple(sum(self.lengths[link] for link in chain) for chain in self.chains)
+        """The keys that each run sees: the prefix, and the tokens of its chain."""
+        return tuple(self.prefix + sum(self.lengths[link] for link in chain) for chain in self.chains)
 
-    def chain_tokens(self, run: int) -> Tensor:
-        return torch.cat([torch.arange(self.starts[link], self.starts[link + 1]) for link in self.chains[run]])
+    def key_spans(self, run: int) -> list[tuple[int, int]]:
+        """The start and the length of each stretch of keys that a run sees, in order."""
+        spans = [(self.prefix + self.starts[link], self.lengths[link]) for link in self.chains[run]]
+        return [(0, self.prefix), *spans] if self.prefix else spans
+
+    def seen_keys(self, run: int) -> Tensor:
+        return torch.cat([torch.arange(start, start + length) for start, length in self.key_spans(run)])
 
     def positions(self) -> Tensor:
         shifts = torch.tensor([reach - end for reach, end in zip(self.reaches, self.starts[1:], strict=True)])

@@ -22,6 +22,7 @@ from curate.errors import InputError, SettingError
 from curate_train.forward import attention
 from curate_train.forward.layout import Layout
 from curate_train.forward.sharing import MIN_SHARED, share_starts
+from curate_train.forward.virtual import VirtualTokens, position_limit
 from curate_train.losses.logprobs import Head, token_logprobs
 from curate_train.models.parts import agree, evaluating, transformer_of
 from curate_train.precision.policy import compute_dtype
@@ -45,12 +46,6 @@ def _steady_length(config: Any) -> float:
     return min(limits)
 
 
-def position_limit(config: Any) -> int | None:
-    """Rotary positions go on without end. A table of them does not."""
-    limit = None if hasattr(config, "rope_parameters") else getattr(config, "max_position_embeddings", None)
-    return int(limit) if limit and limit > 0 else None
-
-
 class PackedModel:
     """Use it within `active()`. Without `needs_logits` the model needs no language head, and gives only `states`."""
 
@@ -58,6 +53,7 @@ class PackedModel:
         self.model, self._needs_logits = model, needs_logits
         self.transformer = transformer_of(model)
         self.config = self.transformer.config.get_text_config()
+        self._adapted: Any = next((each for each in model.modules() if hasattr(type(each), "companion")), None)
         self.isolates = False
         self._reads_logits = False
         self._scale, self._softcap = 1.0, None
@@ -91,7 +87,16 @@ class PackedModel:
         return None if limit is None else limit - self._virtual_count
 
     @property
+    def _virtual(self) -> VirtualTokens | None:
+        """Looked up each time, as a trainer may switch the adapter off for its reference."""
+        companion = None if self._adapted is None else self._adapted.companion
+        return companion if isinstance(companion, VirtualTokens) else None
+
+    @property
     def _virtual_count(self) -> int:
+        if (virtual := self._virtual) is not None:
+            return virtual.count
+        # peft's own prompt methods.
         return int(getattr(getattr(self.model, "active_peft_config", None), "num_virtual_tokens", 0))
 
     def check_ids(self, input_ids: Tensor, lengths: Sequence[int], origins: Sequence[str]) -> None:
@@ -181,9 +186,10 @@ class PackedModel:
 
     def states(self, input_ids: Tensor, lengths: Sequence[int], wanted: Tensor | None = None) -> Tensor:
         """What the output head is given, for each token of the sequences or for those at the indices `wanted`."""
-        if len(lengths) > 1 and max(lengths) > self._steady_length:
+        steady = self._steady_length - self._virtual_count
+        if len(lengths) > 1 and max(lengths) > steady:
             # The longest sequence of a call chooses the rotary frequencies of all, so each long one goes alone.
-            runs = groupby(enumerate(lengths), lambda each: each[0] if each[1] > self._steady_length else None)
+            runs = groupby(enumerate(lengths), lambda each: each[0] if each[1] > steady else None)
             groups = [[length for _, length in run] for _, run in runs]
             states = torch.cat(list(map(self.states, input_ids.split([sum(group) for group in groups]), groups)))
             places = torch.arange(len(states))
@@ -199,7 +205,10 @@ class PackedModel:
         return states.index_select(0, (places if wanted is None else places[wanted]).to(states.device))
 
     def _flat_states(self, ids: Tensor, layout: Layout) -> Tensor:
-        count, device = len(ids), self.device
+        own, device = len(ids), self.device
+        if (virtual := self._virtual) is not None:
+            ids, layout = virtual.lead(ids, layout)
+        count = len(ids)
         if filler := -count % _CPU_MULTIPLE if device.type == "cpu" else 0:
             ids, layout = pad(ids, (0, filler)), layout.with_run(filler)
         positions = layout.positions()
@@ -212,7 +221,7 @@ class PackedModel:
             )
         if not visit.layers or len(visit.layers) < getattr(self.config, "num_hidden_layers", 0):
             raise attention.CannotIsolate("not all of its layers use transformers' attention interface")
-        return states[0]
+        return states[0, count - own :]
 
     def _run(self, **inputs: Tensor) -> Tensor:
         """Call the whole model, so that every wrapper runs, but take the head's input and leave it no positions."""

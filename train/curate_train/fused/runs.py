@@ -1,6 +1,5 @@
 """Attention over all the runs of a layout in one call to the CPU kernel."""
 
-from itertools import accumulate
 from math import gcd
 from typing import Any, NamedTuple
 
@@ -27,11 +26,12 @@ class Schedule(NamedTuple):
     def of(cls, layout: Layout, group: int, window: int | None) -> "Schedule":
         blocks: list[tuple[int, ...]] = []
         chunks: list[tuple[int, ...]] = []
-        for run, chain in enumerate(layout.chains):
-            first_chunk, lengths = len(chunks), [layout.lengths[link] for link in chain]
-            for link, length, position in zip(chain, lengths, accumulate(lengths, initial=0), strict=False):
+        for run in range(len(layout.lengths)):
+            first_chunk, position = len(chunks), 0
+            for first_key, length in layout.key_spans(run):
                 steps = range(0, length, kernels.CHUNK)
-                chunks += [(layout.starts[link] + at, min(kernels.CHUNK, length - at), position + at) for at in steps]
+                chunks += [(first_key + at, min(kernels.CHUNK, length - at), position + at) for at in steps]
+                position += length
             start, end = layout.starts[run : run + 2]
             for first in range(start * group, end * group, kernels.BLOCK):
                 count = min(kernels.BLOCK, end * group - first)
@@ -40,7 +40,7 @@ class Schedule(NamedTuple):
 
 
 def attend_runs(query: Tensor, key: Tensor, value: Tensor, schedule: Schedule, scale: float) -> Tensor:
-    """From [tokens, heads, width] to the same. Keys and values may have fewer heads."""
+    """From [tokens, heads, width] to the same. Keys and values may have fewer heads, and begin with a prefix."""
     width = value.shape[-1]
     if (padded := query.shape[-1] + -query.shape[-1] % kernels.BLOCK) != width:
         query, key, value = (pad(part, (0, padded - part.shape[-1])) for part in (query, key, value))
