@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from curate_train.adapters.config import PeftConfig as PeftConfig
     from curate_train.adapters.config import PeftType as PeftType
     from curate_train.adapters.held import AdapterWeights as AdapterWeights
+    from curate_train.adapters.loftq import LoftQConfig as LoftQConfig
+    from curate_train.adapters.loftq import LoftQInitializer as LoftQInitializer
     from curate_train.adapters.lora import InitLoraWeights as InitLoraWeights
     from curate_train.adapters.lora import LoraConfig as LoraConfig
     from curate_train.adapters.lora import LoraLayer as LoraLayer
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from curate_train.adapters.prefix import PrefixTuningConfig as PrefixTuningConfig
     from curate_train.adapters.prompt import PromptTuningConfig as PromptTuningConfig
     from curate_train.adapters.prompt import PromptTuningInit as PromptTuningInit
+    from curate_train.adapters.qlora import QLoraConfig as QLoraConfig
     from curate_train.data.batches import PackedSequence as PackedSequence
     from curate_train.data.batches import PaddingFreeBatch as PaddingFreeBatch
     from curate_train.data.loaders import CurriculumIterator as CurriculumIterator
@@ -43,6 +46,8 @@ _HOMES = {
     "LengthBucketingIterator": "data.loaders",
     "Loader": "data.loaders",
     "LoraAdapterCache": "adapters.cache",
+    "LoftQConfig": "adapters.loftq",
+    "LoftQInitializer": "adapters.loftq",
     "LoraConfig": "adapters.lora",
     "LoraLayer": "adapters.lora",
     "PackedSequence": "data.batches",
@@ -53,6 +58,7 @@ _HOMES = {
     "PrefixTuningConfig": "adapters.prefix",
     "PromptTuningConfig": "adapters.prompt",
     "PromptTuningInit": "adapters.prompt",
+    "QLoraConfig": "adapters.qlora",
     "SFTConfig": "trainers.sft",
     "SFTTrainingPipeline": "trainers.sft",
     "TrainingRun": "loop.callbacks",

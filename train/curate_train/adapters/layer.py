@@ -10,14 +10,17 @@ from transformers.pytorch_utils import Conv1D
 
 from curate_train.adapters.routing import route
 from curate_train.fused.projections import Projection, project
+from curate_train.precision.nf4_layer import NF4Linear
 
-LINEAR = (nn.Linear, Conv1D)
+LINEAR = (nn.Linear, Conv1D, NF4Linear)
 # Layers of one parent that are called in turn on the same input.
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
 def matrix(layer: Any) -> Tensor:
-    """A linear layer's weight, as [outputs, inputs]."""
+    """A linear layer's weight, as [outputs, inputs]. A quantised one is unpacked at each call."""
+    if isinstance(layer, NF4Linear):
+        return layer.matrix()
     weight: Tensor = layer.weight
     return weight.T if isinstance(layer, Conv1D) else weight
 
@@ -29,6 +32,8 @@ def shape_of(layer: Any) -> tuple[int, int]:
 
 def with_weight(layer: Any, weight: Tensor) -> nn.Module:
     """A plain layer like this one, with another [outputs, inputs] weight. Layers that shared the old one keep it."""
+    if isinstance(layer, NF4Linear):
+        return layer.plain(weight)
     weight = weight.to(layer.weight.dtype)
     layer.weight = nn.Parameter((weight.T if isinstance(layer, Conv1D) else weight).contiguous())
     return cast(nn.Module, layer)
@@ -37,8 +42,11 @@ def with_weight(layer: Any, weight: Tensor) -> nn.Module:
 def is_frozen_and_plain(layer: Any) -> bool:
     """Whether the layer's weight and bias say all that calling it would do."""
     hooked = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
-    plain = type(layer) in LINEAR and type(layer.weight) is nn.Parameter and not hooked
-    return plain and not layer.weight.requires_grad and not (layer.bias is not None and layer.bias.requires_grad)
+    if type(layer) is NF4Linear:
+        plain = layer.follows_precision()
+    else:
+        plain = type(layer) in LINEAR and type(layer.weight) is nn.Parameter and not layer.weight.requires_grad
+    return plain and not hooked and not (layer.bias is not None and layer.bias.requires_grad)
 
 
 class Adapter(nn.Module, ABC):

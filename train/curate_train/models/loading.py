@@ -7,35 +7,58 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from curate.errors import InputError, SettingError
+from curate.errors import CurateError, InputError, SettingError
 from curate_train.adapters import files
+from curate_train.adapters.loftq import DIGEST, OWN_BASE
 from curate_train.adapters.model import PeftModel
+from curate_train.models import nf4_files
+from curate_train.models.nf4_loading import load_in_nf4
 from curate_train.models.parts import transformer_of
+from curate_train.models.quantized import quantized_layers
 from curate_train.models.tokenizer import adopt_template, load_tokenizer, save_tokenizer
 from curate_train.precision.policy import choose_device, has_bf16
 
 
 def load_model(
-    name: str | os.PathLike[str], *, dtype: torch.dtype | None = None, device: str = "cpu", revision: str | None = None
+    name: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype | None = None,
+    device: str = "cpu",
+    revision: str | None = None,
+    quantize: str | None = None,
+    double_quant: bool | None = None,
 ) -> Any:
     """A causal language model, with its tokenizer as `model.tokenizer` (None if it has none).
 
     An adapter's folder gives a `PeftModel` on the base model that it names. `dtype` is by default the saved one, or
     FP32 on a machine with no BF16. Trainers move the model to their own device.
+
+    `quantize="nf4"` packs each linear layer as it is read, and its scales too unless `double_quant` is False. A model
+    that was saved in NF4 stays so, and an adapter's base is quantised as it was when the adapter was saved.
     """
+    if quantize not in (None, "nf4"):
+        raise SettingError(f'load_model: quantize must be "nf4" or None, not {quantize!r}.')
+    if double_quant is not None and (not quantize or not isinstance(double_quant, bool)):
+        raise SettingError('load_model: double_quant must be True or False, and goes with quantize="nf4".')
     name = os.fspath(name)
     folder = Path(name).expanduser()
     if (folder / files.CONFIG).is_file() and not (folder / "config.json").is_file():
-        return _load_adapted(folder, dtype=dtype, device=device, revision=revision)
+        return _load_adapted(folder, quantize, double_quant, dtype=dtype, device=device, revision=revision)
     source = str(folder.absolute()) if folder.is_dir() else name
     if dtype is None and not has_bf16(choose_device("auto")):
         dtype = torch.float32
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            source, dtype=dtype or "auto", revision=revision, trust_remote_code=False, output_loading_info=True
-        )
+        config = AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=False)
+        if quantize or nf4_files.describes_nf4(config):
+            loaded: Any = load_in_nf4(source, revision, config, dtype, double_quant)
+        else:
+            loaded = AutoModelForCausalLM.from_pretrained(
+                source, dtype=dtype or "auto", revision=revision, trust_remote_code=False, output_loading_info=True
+            )
+    except CurateError:
+        raise
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"{name} could not be loaded as a causal language model: {cause}") from error
@@ -46,10 +69,15 @@ def load_model(
     return model.to(choose_device(device, int(os.environ.get("LOCAL_RANK", 0))))
 
 
-def _load_adapted(folder: Path, **settings: Any) -> PeftModel:
-    if not (base := files.read_options(folder).get("base_model_name_or_path")):
+def _load_adapted(folder: Path, quantize: str | None, double_quant: bool | None, **settings: Any) -> PeftModel:
+    saved = files.read_adapter(folder)
+    # One that came with its base finds it there, wherever the folder has moved to.
+    base = folder / OWN_BASE if DIGEST in saved.notes else saved.options.get("base_model_name_or_path")
+    if not quantize and (noted := saved.notes.get("quantized")):
+        quantize, double_quant = noted["format"], noted["double_quant"]
+    if not base:
         raise InputError(f"{folder} names no base model. Use PeftModel.from_pretrained(model, folder).")
-    model = load_model(base, **settings)
+    model = load_model(base, quantize=quantize, double_quant=double_quant, **settings)
     if (folder / "tokenizer_config.json").is_file() and (tokenizer := load_tokenizer(str(folder))) is not None:
         template = tokenizer.chat_template
         if isinstance(template, str) and model.tokenizer is not None:
@@ -59,10 +87,16 @@ def _load_adapted(folder: Path, **settings: Any) -> PeftModel:
 
 
 def save_model(model: nn.Module, folder: str | os.PathLike[str]) -> None:
-    """Write a folder that plain transformers loads: the weights, the tokenizer and its chat template."""
+    """Write a folder that plain transformers loads: the weights, the tokenizer and its chat template.
+
+    Quantised layers stay in NF4, which transformers reads through bitsandbytes.
+    """
     if hasattr(model, "peft_config"):
         raise SettingError("This model has adapters. Pass model.merge_and_unload(), or save the adapters alone.")
     if Path(folder).is_file():
         raise SettingError(f"{folder} is a file. A model is saved as a folder.")
-    transformer_of(model).save_pretrained(folder)
+    if quantized_layers(transformer := transformer_of(model)):
+        nf4_files.save(transformer, transformer.state_dict(), Path(folder))
+    else:
+        transformer.save_pretrained(folder)
     save_tokenizer(model, Path(folder))

@@ -55,6 +55,8 @@ def master_weights(model: nn.Module, dtype: torch.dtype, trains: bool = True) ->
     BF16 arithmetic saw of them. If the arithmetic was wider than that, the whole model stays in FP32,
     unless `trains` is False.
     """
+    if trains:
+        _refuse_to_train_all_of_a_packed_model(model)
     before: list[tuple[nn.Parameter, torch.dtype, Tensor | None]] = []
     for weight in model.parameters():
         if not weight.is_floating_point():
@@ -75,3 +77,13 @@ def master_weights(model: nn.Module, dtype: torch.dtype, trains: bool = True) ->
             if not stay_wide:
                 weight.grad = None
                 weight.data = weight.data.to(original) if kept is None else kept.to(weight.device)
+
+
+def _refuse_to_train_all_of_a_packed_model(model: nn.Module) -> None:
+    """Only its embeddings and norms would learn."""
+    is_packed = any(weight.dtype == torch.uint8 for weight in model.parameters())
+    if is_packed and all(w.requires_grad for w in model.parameters() if w.is_floating_point() and w.numel()):
+        raise SettingError(
+            "Quantised weights cannot train. Add an adapter with PeftModel(model, QLoraConfig()), or load the model "
+            "without quantize."
+        )
