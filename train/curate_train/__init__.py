@@ -4,13 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from curate_train.adapters.adalora import AdaLoraConfig as AdaLoraConfig
+    from curate_train.adapters.bottleneck import AdapterConfig as AdapterConfig
+    from curate_train.adapters.bottleneck import AdapterPlacement as AdapterPlacement
     from curate_train.adapters.cache import LoraAdapterCache as LoraAdapterCache
     from curate_train.adapters.config import BiasMode as BiasMode
     from curate_train.adapters.config import PeftConfig as PeftConfig
     from curate_train.adapters.config import PeftType as PeftType
+    from curate_train.adapters.dora import DoraConfig as DoraConfig
+    from curate_train.adapters.dylora import DyLoraConfig as DyLoraConfig
     from curate_train.adapters.held import AdapterWeights as AdapterWeights
+    from curate_train.adapters.ia3 import IA3Config as IA3Config
     from curate_train.adapters.loftq import LoftQConfig as LoftQConfig
     from curate_train.adapters.loftq import LoftQInitializer as LoftQInitializer
+    from curate_train.adapters.loha import LohaConfig as LohaConfig
+    from curate_train.adapters.lokr import LokrConfig as LokrConfig
     from curate_train.adapters.lora import InitLoraWeights as InitLoraWeights
     from curate_train.adapters.lora import LoraConfig as LoraConfig
     from curate_train.adapters.lora import LoraLayer as LoraLayer
@@ -19,6 +27,7 @@ if TYPE_CHECKING:
     from curate_train.adapters.prompt import PromptTuningConfig as PromptTuningConfig
     from curate_train.adapters.prompt import PromptTuningInit as PromptTuningInit
     from curate_train.adapters.qlora import QLoraConfig as QLoraConfig
+    from curate_train.adapters.vera import VeraConfig as VeraConfig
     from curate_train.data.batches import PackedSequence as PackedSequence
     from curate_train.data.batches import PaddingFreeBatch as PaddingFreeBatch
     from curate_train.data.loaders import CurriculumIterator as CurriculumIterator
@@ -36,15 +45,23 @@ if TYPE_CHECKING:
 
 # Each name loads on first use: torch and transformers take seconds to import.
 _HOMES = {
+    "AdaLoraConfig": "adapters.adalora",
+    "AdapterConfig": "adapters.bottleneck",
+    "AdapterPlacement": "adapters.bottleneck",
     "AdapterWeights": "adapters.held",
     "BiasMode": "adapters.config",
     "Callback": "loop.callbacks",
     "CheckpointManager": "loop.checkpoints",
     "CurriculumIterator": "data.loaders",
+    "DoraConfig": "adapters.dora",
+    "DyLoraConfig": "adapters.dylora",
     "GradientAccumulator": "loop.accumulator",
+    "IA3Config": "adapters.ia3",
     "InitLoraWeights": "adapters.lora",
     "LengthBucketingIterator": "data.loaders",
     "Loader": "data.loaders",
+    "LohaConfig": "adapters.loha",
+    "LokrConfig": "adapters.lokr",
     "LoraAdapterCache": "adapters.cache",
     "LoftQConfig": "adapters.loftq",
     "LoftQInitializer": "adapters.loftq",
@@ -62,6 +79,7 @@ _HOMES = {
     "SFTConfig": "trainers.sft",
     "SFTTrainingPipeline": "trainers.sft",
     "TrainingRun": "loop.callbacks",
+    "VeraConfig": "adapters.vera",
     "WeightedDataMixer": "data.loaders",
     "load_model": "models.loading",
     "save_model": "models.loading",

@@ -4,8 +4,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from curate_train.loop.hooks import StepHooks
 
-class Companion(nn.Module):
+
+class Companion(nn.Module, StepHooks):
     def stored(self) -> dict[str, Tensor]:
         """Its own tensors, by their whole keys in peft's files."""
         return {}

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from curate.settings import check_number, refuse
 from curate_train.adapters.companion import Companion
 from curate_train.adapters.layer import Adapter
-from curate_train.adapters.targets import find_targets
+from curate_train.adapters.own_weights import whole_modules
+from curate_train.adapters.targets import Targets, find_targets
 
 
 class PeftType(StrEnum):
@@ -56,6 +57,7 @@ class PeftConfig(ABC):
     Args:
         target_modules: Layer names or dotted suffixes; or one regular expression for the whole path; or "all-linear",
             which leaves out the output head. By default, the query and value projections.
+        modules_to_save: Modules that train whole and are saved with the adapter, such as a new head.
         seed: Decides the adapter's starting weights.
     """
 
@@ -63,20 +65,15 @@ class PeftConfig(ABC):
     mergeable: ClassVar[bool] = True
 
     target_modules: str | Sequence[str] = ()
+    modules_to_save: Sequence[str] = ()
     seed: int = 0
 
     def __post_init__(self) -> None:
         check_number(self, "seed", whole=True)
-        targets = self.target_modules
-        if isinstance(targets, str):
-            try:
-                re.compile(targets)
-            except re.error as error:
-                refuse(self, "target_modules", f"a list of names or a regular expression ({error})")
-        elif isinstance(targets, Sequence | set | frozenset) and all(isinstance(name, str) for name in targets):
-            object.__setattr__(self, "target_modules", tuple(sorted(set(targets))))
-        else:
-            refuse(self, "target_modules", 'a list of layer names, a regular expression or "all-linear"')
+        check_targets(self, "target_modules")
+        if isinstance(self.modules_to_save, str) or not _are_names(self.modules_to_save):
+            refuse(self, "modules_to_save", "a list of module names")
+        object.__setattr__(self, "modules_to_save", tuple(sorted(set(self.modules_to_save))))
 
     def resolved(self) -> "PeftConfig":
         """The settings that are used, where these only stand for another method's."""
@@ -87,8 +84,20 @@ class PeftConfig(ABC):
 
     def adapters_for(self, model: nn.Module) -> dict[str, Adapter]:
         """A new adapter for each targeted layer, by path. The model is not changed."""
-        targets = find_targets(model, self.target_modules)
+        targets = self.layers_in(model)
         return {path: self.adapter_for(layer, self.generator_for(path)) for path, layer in targets.items()}
+
+    def layers_in(self, model: nn.Module, targets: Targets = ()) -> dict[str, nn.Module]:
+        """The layers that `targets` names, or else `target_modules`, but for those that train whole."""
+        layers = find_targets(model, targets or self.target_modules or self.default_targets(model))
+        whole = {path.rpartition(".")[0] for path in whole_modules(model, self.modules_to_save)}
+        if layers.keys() <= whole:
+            refuse(self, "modules_to_save", "modules that leave a targeted layer for the adapter")
+        return {path: layer for path, layer in layers.items() if path not in whole}
+
+    def default_targets(self, model: nn.Module) -> Sequence[str]:
+        """No names stand for the query and value projections."""
+        return ()
 
     def companion_for(self, model: nn.Module, adapters: Mapping[str, Adapter]) -> Companion | None:
         return None
@@ -121,6 +130,28 @@ class PeftConfig(ABC):
     @abstractmethod
     def from_peft(cls, options: dict[str, Any], **common: Any) -> Self:
         """Removes from `options` those that it has used."""
+
+
+def _are_names(value: object) -> bool:
+    return isinstance(value, Sequence | set | frozenset) and all(isinstance(name, str) for name in value)
+
+
+def check_targets(owner: object, name: str) -> None:
+    if isinstance(targets := getattr(owner, name), str):
+        try:
+            re.compile(targets)
+        except re.error as error:
+            refuse(owner, name, f"a list of names or a regular expression ({error})")
+    elif _are_names(targets):
+        object.__setattr__(owner, name, tuple(sorted(set(targets))))
+    else:
+        refuse(owner, name, 'a list of layer names, a regular expression or "all-linear"')
+
+
+def check_dropout(owner: object, name: str) -> None:
+    check_number(owner, name)
+    if getattr(owner, name) >= 1:
+        refuse(owner, name, "below 1")
 
 
 def take(options: dict[str, Any], names: Mapping[str, str]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from torch import nn
 import curate_train
 from curate.errors import InputError, SettingError
 from curate_train.adapters.config import PeftConfig, PeftType, Saved
+from curate_train.adapters.peft_layers import take_layer_choice
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -53,7 +54,8 @@ def write_adapter(folder: Path, saved: Saved) -> None:
     save_file(
         on_host, weights, {"format": "pt", _VERSION_KEY: str(FORMAT_VERSION), _NOTES_KEY: json.dumps(saved.notes)}
     )
-    config.write_text(json.dumps(saved.options, indent=2, sort_keys=True) + "\n")
+    # Only the outer keys are sorted: within a pattern, the first match counts.
+    config.write_text(json.dumps(dict(sorted(saved.options.items())), indent=2) + "\n")
     weights.replace(folder / WEIGHTS)
     config.replace(folder / CONFIG)
 
@@ -72,12 +74,13 @@ def config_of(saved: Saved, model: nn.Module, folder: Path) -> PeftConfig:
     options = dict(saved.options)
     theirs = options.pop("peft_type", None)
     # Several methods are written as peft's LoRA, and only our notes tell them apart.
-    method = str(saved.notes.get("method", theirs) if theirs == "LORA" else theirs).lower()
+    unnoted = PeftType.DORA if options.get("use_dora") else theirs
+    method = str(saved.notes.get("method", unnoted) if theirs == "LORA" else theirs).lower()
     if method not in list(PeftType):
         raise InputError(f"{folder / CONFIG}: peft_type is {theirs!r}, and we read only {', '.join(PeftType)}.")
     kind: type[PeftConfig] = getattr(curate_train, CONFIG_NAMES[PeftType(method)])
     try:
-        config = kind.from_saved(saved, options, model, target_modules=options.pop("target_modules", None) or ())
+        config = kind.from_saved(saved, options, model, **take_layer_choice(options, model))
     except SettingError as error:
         raise InputError(f"{folder / CONFIG}: {error}") from error
     unused = {name: value for name, value in options.items() if name not in _WITHOUT_EFFECT}

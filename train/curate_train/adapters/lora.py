@@ -1,22 +1,27 @@
 """LoRA (Hu et al., 2021): y = W x + (alpha / r) · B A dropout(x), where B starts at zero."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import dropout, linear
 
 import curate_train
-from curate.settings import check_enum, check_number, check_positive, refuse
-from curate_train.adapters.config import BiasMode, PeftConfig, PeftType, take
+from curate.errors import SettingError
+from curate.settings import check_enum, check_flags, check_number, check_positive, refuse
+from curate_train.adapters.config import BiasMode, PeftConfig, PeftType, Saved, check_dropout, take
 from curate_train.adapters.files import CONFIG_NAMES
-from curate_train.adapters.layer import Adapter, is_frozen_and_plain, matrix, shape_of
-from curate_train.adapters.targets import plain_modules
-from curate_train.fused.projections import Projection, project
+from curate_train.adapters.layer import Adapter, shape_of
+from curate_train.adapters.low_rank import LowRank, uniform
+from curate_train.adapters.peft_layers import drop_idle_patterns
+from curate_train.adapters.targets import pattern_of, plain_modules
+
+# Written only where they are used, so that older readers load every other folder.
+_EXTRAS = ("use_rslora", "rank_pattern", "alpha_pattern")
 
 
 class InitLoraWeights(StrEnum):
@@ -36,6 +41,9 @@ class LoraConfig(PeftConfig):
         bias_mode: Which of the model's biases train too: none, all, or those of the targeted layers.
         init_lora_weights: How A starts: uniform within 1 / sqrt(inputs), or normal with deviation 1 / r.
             loftq makes these settings a LoftQConfig, which quantises the base model.
+        use_rslora: Whether the scale is lora_alpha / sqrt(r) instead, which suits high ranks.
+        rank_pattern: Other ranks for some layers, by a regular expression for the path's end. The first match counts.
+        alpha_pattern: Other values of lora_alpha, likewise.
     """
 
     peft_type = PeftType.LORA
@@ -45,16 +53,33 @@ class LoraConfig(PeftConfig):
     lora_dropout: float = 0.0
     bias_mode: BiasMode | str = BiasMode.NONE
     init_lora_weights: InitLoraWeights | str = InitLoraWeights.KAIMING
+    use_rslora: bool = False
+    rank_pattern: Mapping[str, int] = field(default_factory=dict, hash=False)
+    alpha_pattern: Mapping[str, float] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_number(self, "r", low=1, whole=True)
         check_positive(self, "lora_alpha")
-        check_number(self, "lora_dropout")
-        if self.lora_dropout >= 1:
-            refuse(self, "lora_dropout", "below 1")
+        check_dropout(self, "lora_dropout")
         check_enum(self, "bias_mode", BiasMode)
         check_enum(self, "init_lora_weights", InitLoraWeights)
+        check_flags(self, "use_rslora")
+        self._check_pattern("rank_pattern", (int,), "whole numbers")
+        self._check_pattern("alpha_pattern", (int, float), "numbers")
+
+    def _check_pattern(self, name: str, kinds: tuple[type, ...], values: str) -> None:
+        given, expected = getattr(self, name), f"a dict from regular expressions to {values} above 0"
+        if not isinstance(given, Mapping):
+            refuse(self, name, expected)
+        for key, value in given.items():
+            if not isinstance(key, str) or type(value) not in kinds or not 0 < value < math.inf:
+                refuse(self, name, expected)
+            try:
+                pattern_of(key)
+            except re.error as error:
+                refuse(self, name, f"{expected} ({error})")
+        object.__setattr__(self, name, dict(given))
 
     def resolved(self) -> PeftConfig:
         if self.init_lora_weights != InitLoraWeights.LOFTQ or self.peft_type == PeftType.LOFTQ:
@@ -64,14 +89,35 @@ class LoraConfig(PeftConfig):
         kind: type[LoraConfig] = getattr(curate_train, CONFIG_NAMES[PeftType.LOFTQ])
         return kind(**{name: value for name, value in vars(self).items() if name != "init_lora_weights"})
 
-    def adapter_for(self, layer: nn.Module, generator: torch.Generator) -> Adapter:
-        outputs, inputs = shape_of(layer)
-        down = torch.empty(self.r, inputs)
+    def adapters_for(self, model: nn.Module) -> dict[str, Adapter]:
+        layers = self.layers_in(model)
+        ranks, alphas = (self._by_layer(name, list(layers)) for name in ("rank_pattern", "alpha_pattern"))
+        adapters = {}
+        for path, layer in layers.items():
+            r, alpha = ranks.get(path, self.r), alphas.get(path, self.lora_alpha)
+            alpha *= math.sqrt(r) if self.use_rslora else 1
+            own = replace(self, r=r, lora_alpha=alpha, use_rslora=False, rank_pattern={}, alpha_pattern={})
+            adapters[path] = own.adapter_for(layer, self.generator_for(path))
+        return adapters
+
+    def _by_layer(self, name: str, paths: list[str]) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for key, value in getattr(self, name).items():
+            if not (found := list(filter(pattern_of(key).fullmatch, paths))):
+                raise SettingError(f"{name}: {key!r} matches the end of no targeted layer, such as {paths[0]}.")
+            values = dict.fromkeys(found, value) | values
+        return values
+
+    def start(self, outputs: int, inputs: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """A and B."""
         if self.init_lora_weights == InitLoraWeights.GAUSSIAN:
-            down.normal_(std=1 / self.r, generator=generator)
+            down = torch.empty(self.r, inputs).normal_(std=1 / self.r, generator=generator)
         else:
-            down.uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
-        return LoraLayer(down, torch.zeros(outputs, self.r), self.lora_alpha, self.lora_dropout)
+            down = uniform(self.r, inputs, generator)
+        return down, torch.zeros(outputs, self.r)
+
+    def adapter_for(self, layer: nn.Module, generator: torch.Generator) -> Adapter:
+        return LoraLayer(*self.start(*shape_of(layer), generator), self.lora_alpha, self.lora_dropout)
 
     def trained_biases(self, model: nn.Module, paths: Sequence[str]) -> list[str]:
         if self.bias_mode == BiasMode.NONE:
@@ -90,11 +136,18 @@ class LoraConfig(PeftConfig):
             "lora_dropout": self.lora_dropout,
             "bias": str(self.bias_mode),
             "init_lora_weights": "gaussian" if self.init_lora_weights == InitLoraWeights.GAUSSIAN else True,
-        }
+        } | {name: value for name in _EXTRAS if (value := getattr(self, name))}
+
+    @classmethod
+    def from_saved(cls, saved: Saved, options: dict[str, Any], model: nn.Module, **common: Any) -> PeftConfig:
+        if options.get("rank_pattern") or options.get("alpha_pattern"):
+            drop_idle_patterns(options, list(LoraConfig(**common).layers_in(model)))
+        return super().from_saved(saved, options, model, **common)
 
     @classmethod
     def from_peft(cls, options: dict[str, Any], **common: Any) -> Self:
         own = take(options, {"r": "r", "lora_alpha": "lora_alpha", "lora_dropout": "lora_dropout", "bias": "bias_mode"})
+        own |= {name: value for name, value in take(options, {name: name for name in _EXTRAS}).items() if value}
         # Any other start also changed the base weights, so it stays behind and is refused.
         if options.get("init_lora_weights") in (True, False, "gaussian"):
             gaussian = options.pop("init_lora_weights") == "gaussian"
@@ -102,7 +155,7 @@ class LoraConfig(PeftConfig):
         return cls(**own, **common)
 
 
-class LoraLayer(Adapter):
+class LoraLayer(LowRank):
     def __init__(self, down: Tensor, up: Tensor, alpha: float, dropout: float) -> None:
         super().__init__()
         self.lora_A, self.lora_B = nn.Parameter(down), nn.Parameter(up)
@@ -112,20 +165,8 @@ class LoraLayer(Adapter):
     def scale(self) -> float:
         return self.alpha / self.r
 
-    def projection(self, base: Any) -> Projection | None:
-        if (self.training and self.dropout) or not is_frozen_and_plain(base):
-            return None
-        return Projection(partial(matrix, base), base.bias, self.lora_A, self.lora_B, self.scale)
-
-    def forward(self, base: nn.Module, x: Tensor) -> Tensor:
-        if (projection := self.projection(base)) is not None:
-            return project(x, [projection])[0]
-        output: Tensor = base(x)
-        image = linear(dropout(x, self.dropout, self.training).to(output.dtype), self.lora_A.to(output.dtype))
-        return output + linear(image, (self.lora_B * self.scale).to(output.dtype))
-
-    def merged(self, weight: Tensor) -> Tensor:
-        return torch.addmm(weight, self.lora_B.float(), self.lora_A.float(), alpha=self.scale)
+    def factors(self) -> tuple[Tensor, Tensor, float]:
+        return self.lora_A, self.lora_B, self.scale
 
     def stored(self) -> dict[str, Tensor]:
         return {"lora_A.weight": self.lora_A, "lora_B.weight": self.lora_B}

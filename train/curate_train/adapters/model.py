@@ -1,6 +1,5 @@
 """A model with adapters: adding, choosing, saving, loading and merging them."""
 
-import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,15 +7,17 @@ from pathlib import Path
 from typing import Any, Self, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from curate.errors import InputError, SettingError
-from curate_train.adapters import files, saving
+from curate_train.adapters import base_check, files, merging, saving
 from curate_train.adapters.companion import Companion
 from curate_train.adapters.config import PeftConfig, Saved
-from curate_train.adapters.layer import AdaptedLayer, Adapter, matrix, sharing_inputs, with_weight
+from curate_train.adapters.dylora import RankChoice
+from curate_train.adapters.layer import AdaptedLayer, Adapter, sharing_inputs
+from curate_train.adapters.own_weights import OwnWeights, whole_modules
 from curate_train.adapters.routing import per_row
-from curate_train.models.parts import find_transformer
+from curate_train.loop.hooks import StepHooks
 
 DEFAULT = "default"
 _NO_COMPANION = Companion()
@@ -33,20 +34,26 @@ class PeftModel(nn.Module):
             raise SettingError("This model has adapters already. Use add_adapter, or merge_and_unload first.")
         self.wrapped = model
         self.companions = nn.ModuleDict()
+        self.own_weights = OwnWeights()
         self.training = model.training
         self.peft_config: dict[str, PeftConfig] = {}
         self.active_adapter: str | None = None
         self._layers: dict[str, AdaptedLayer] = {}
-        # The values of the model's own biases under each adapter that trains them, and under None its originals.
-        self._biases: dict[str | None, dict[str, Tensor]] = {None: {}}
         self._was_frozen = {path for path, weight in model.named_parameters() if not weight.requires_grad}
         self.add_adapter(name, config)
         self.set_active_adapter(name)
 
     @classmethod
-    def from_pretrained(cls, model: nn.Module, folder: str | os.PathLike[str], name: str = DEFAULT) -> Self:
-        """`model` with the adapter that `save_adapters` or peft wrote to `folder`."""
+    def from_pretrained(
+        cls, model: nn.Module, folder: str | os.PathLike[str], name: str = DEFAULT, *, check_base: bool = True
+    ) -> Self:
+        """`model` with the adapter that `save_adapters` or peft wrote to `folder`.
+
+        `check_base=False` lets it go on another model than it was made for, if the shapes fit.
+        """
         saved = files.read_adapter(Path(folder))
+        if check_base:
+            base_check.check_base(saved, model, {}, Path(folder))
         adapted = cls(model, files.config_of(saved, model, Path(folder)), name)
         try:
             adapted._fill(name, saved, Path(folder))
@@ -88,25 +95,22 @@ class PeftModel(nn.Module):
         """The active adapter stays active."""
         if not isinstance(config, PeftConfig):
             raise SettingError(f"An adapter needs settings such as curate_train.LoraConfig(), not {type(config)}.")
-        if not isinstance(name, str) or not name or "." in name or hasattr(nn.ModuleDict(), name):
-            raise SettingError(
-                f"{name!r} cannot name an adapter: use text with no dot that names no method of torch's."
-            )
+        _check_new_name(name)
         config = config.resolved()
         if name in self.peft_config:
             raise SettingError(f"There is an adapter named {name!r} already.")
+        whole_modules(self.wrapped, config.modules_to_save)  # A wrong name is refused before the base changes.
         config.prepare_base(self.wrapped)
         adapters = config.adapters_for(self.wrapped)
-        biased = config.trained_biases(self.wrapped, list(adapters))
+        own = [f"{path}.bias" for path in config.trained_biases(self.wrapped, list(adapters))]
+        own += whole_modules(self.wrapped, config.modules_to_save)
         if (companion := config.companion_for(self.wrapped, adapters)) is not None:
             device = next(self.wrapped.parameters()).device
             self.companions[name] = companion.to(device).train(self.training).requires_grad_(False)
         for path, adapter in adapters.items():
             layer = self._layer_at(path)
             layer.adapters[name] = adapter.to(next(layer.base_layer.parameters()).device).train(self.training)
-        for path, bias in self._model_biases(biased).items():
-            self._biases[None].setdefault(path, bias.detach().clone())
-        self._biases[name] = {path: self._biases[None][path].clone() for path in biased}
+        self.own_weights.add(name, self.wrapped, own)
         self.peft_config[name] = config
         for adapter in adapters.values():
             adapter.requires_grad_(False)
@@ -132,8 +136,15 @@ class PeftModel(nn.Module):
         self.requires_grad_(False)
         for part in filter(None, [*self._adapters(name).values(), self.companion]):
             part.requires_grad_(True)
-        for bias in self._model_biases(self._biases[name]).values():
-            bias.requires_grad_(True)
+        for weight in self.own_weights.of(name).values():
+            weight.requires_grad_(True)
+
+    def set_serving_rank(self, rank: int, name: str | None = None) -> None:
+        """The rank at which the active DyLoRA adapter, or the named one, runs, merges and is saved."""
+        name = self._check_name(name or self.active_adapter)
+        if not isinstance(choice := self._companion(name), RankChoice):
+            raise SettingError(f"Only DyLoRA has a rank to choose, and {name!r} is {self.peft_config[name].peft_type}.")
+        choice.serve_at(rank)
 
     @contextmanager
     def disable_adapters(self) -> Iterator[None]:
@@ -146,10 +157,7 @@ class PeftModel(nn.Module):
             self._switch(before)
 
     def _switch(self, name: str | None) -> None:
-        for path, bias in self._model_biases(self._biases[None]).items():
-            if self.active_adapter is not None and path in self._biases[self.active_adapter]:
-                self._biases[self.active_adapter][path] = bias.data
-            bias.data = self._biases[name].get(path, self._biases[None][path]).to(bias, copy=True)
+        self.own_weights.switch(self.wrapped, name)
         for layer in self._layers.values():
             layer.active = name
         self.active_adapter = name
@@ -166,12 +174,14 @@ class PeftModel(nn.Module):
             path: cast(Adapter, each.adapters[name]) for path, each in self._layers.items() if name in each.adapters
         }
 
-    def _model_biases(self, paths: Any) -> dict[str, Tensor]:
-        return {path: cast(Tensor, self.wrapped.get_submodule(path).bias) for path in paths}
-
     def while_training(self) -> Any:
         """The loop holds this context open."""
         return sharing_inputs(self.wrapped)
+
+    def step_hooks(self) -> StepHooks:
+        """What the active adapter does around each optimizer step. The trainers call these, as should your own loop."""
+        trains = any(weight.requires_grad for weight in self.parameters())
+        return self.companion if trains and self.companion is not None else StepHooks()
 
     def get_trainable_parameter_count(self) -> int:
         return sum(weight.numel() for weight in self.parameters() if weight.requires_grad)
@@ -180,7 +190,8 @@ class PeftModel(nn.Module):
         """A module that holds packed weights says with `logical_numel()` how many its own parameters stand for."""
         packed = [module for module in self.modules() if hasattr(type(module), "logical_numel")]
         within = {weight for module in packed for weight in module.parameters()}
-        plain = sum(weight.numel() for weight in self.parameters() if weight not in within)
+        weights = {*self.wrapped.parameters(), *self.companions.parameters()}
+        plain = sum(weight.numel() for weight in weights - within)
         return plain + sum(cast(Any, module).logical_numel() for module in packed)
 
     def print_trainable_parameters(self) -> None:
@@ -191,17 +202,25 @@ class PeftModel(nn.Module):
         """Write the active adapter, or the named one, as a folder that peft loads, with the model's tokenizer."""
         saving.save(self, self._check_name(name or self.active_adapter), Path(folder))
 
-    def load_adapters(self, folder: str | os.PathLike[str], name: str | None = None) -> None:
+    def load_adapters(
+        self, folder: str | os.PathLike[str], name: str | None = None, *, check_base: bool = True
+    ) -> None:
         """Load a saved adapter in the place of the active one, or under `name`. Its saved settings come with it."""
-        folder, name = Path(folder), name or self._check_name(self.active_adapter)
-        saved, arriving = files.read_adapter(folder), "arriving" + "_" * max(map(len, [name, *self.peft_config]))
+        name = name or self._check_name(self.active_adapter)
+        self._load(name, files.read_adapter(Path(folder)), Path(folder), check_base)
+
+    def _load(self, name: str, saved: Saved, folder: Path, check_base: bool = True) -> None:
+        _check_new_name(name)
+        if check_base:
+            base_check.check_base(saved, self.wrapped, self.own_weights.originals, folder)
+        arriving = "arriving" + "_" * max(map(len, [name, *self.peft_config]))
         self.add_adapter(arriving, files.config_of(saved, self.wrapped, folder))
         self._fill(arriving, saved, folder)
         self._rename(arriving, name)
 
     def _fill(self, name: str, saved: Saved, folder: Path) -> None:
         if mismatch := saving.fill(self, name, saved):
-            self._remove(name)
+            self.delete_adapter(name)
             base = saved.options.get("base_model_name_or_path") or "a model with no name"
             raise InputError(f"{folder}, made for {base}, does not fit this model: {mismatch}.")
 
@@ -213,7 +232,8 @@ class PeftModel(nn.Module):
             self._layers[path].adapters[new] = self._layers[path].adapters.pop(old)
         if old in self.companions:
             self.companions[new] = self.companions.pop(old)
-        self.peft_config[new], self._biases[new] = self.peft_config.pop(old), self._biases.pop(old)
+        self.peft_config[new] = self.peft_config.pop(old)
+        self.own_weights.rename(old, new)
         if active is not None:
             self.set_active_adapter(active)
 
@@ -224,9 +244,8 @@ class PeftModel(nn.Module):
                 self.wrapped.set_submodule(path, self._layers.pop(path).base_layer)
         self.companions._modules.pop(name, None)
         self.peft_config.pop(name, None)
-        self._biases.pop(name, None)
+        self.own_weights.remove(name)
 
-    @torch.no_grad()
     def merge_and_unload(self, dtype: torch.dtype | None = None) -> Any:
         """The plain model, with the active adapter in its weights. This wrapper is of no use afterwards.
 
@@ -238,28 +257,26 @@ class PeftModel(nn.Module):
                 "it does. Use save_adapters(folder), and load that beside the base model."
             )
         if dtype is not None:
-            for weight in filter(Tensor.is_floating_point, self.wrapped.parameters()):
-                weight.data = weight.data.to(dtype)
-        transformer = find_transformer(self.wrapped)
-        for path, adapter in self._adapters(self._check_name(self.active_adapter)).items():
-            base: Any = self._layers[path].base_layer
-            if transformer is not None and base._parameters.get("weight") is transformer.get_input_embeddings().weight:
-                logging.getLogger("curate").warning(f"{path} shared the embeddings' weight, and now has its own.")
-                for settings in (transformer.config, transformer.config.get_text_config()):
-                    settings.tie_word_embeddings = False
-            if base.bias is not None:
-                base.bias = nn.Parameter(adapter.merged_bias(base.bias.float()).to(base.bias.dtype))
-            self._layers[path].base_layer = with_weight(base, adapter.merged(matrix(base).float()))
-        return self._unload()
+            merging.convert(self.wrapped, dtype)
+        merging.merge(self._layers, self._adapters(self._check_name(self.active_adapter)))
+        model = self._unload()
+        merging.record_untying(model)
+        return model
 
     def _unload(self) -> nn.Module:
         for path, layer in self._layers.items():
             self.wrapped.set_submodule(path, layer.base_layer)
         for path, weight in self.wrapped.named_parameters():
             weight.requires_grad_(weight.is_floating_point() and path not in self._was_frozen)
-        self._layers, self.peft_config, self._biases, self.active_adapter = {}, {}, {None: {}}, None
+        self._layers, self.peft_config, self.active_adapter = {}, {}, None
+        self.companions, self.own_weights = nn.ModuleDict(), OwnWeights()
         return self.wrapped
 
     def save_pretrained(self, *_: Any, **__: Any) -> None:
         """The wrapped model's method would write a folder that nothing loads."""
         raise SettingError("Use save_adapters(folder), or save_model(model.merge_and_unload(), folder) for all of it.")
+
+
+def _check_new_name(name: object) -> None:
+    if not isinstance(name, str) or not name or "." in name or hasattr(nn.ModuleDict(), name):
+        raise SettingError(f"{name!r} cannot name an adapter: use text with no dot that names no method of torch's.")

@@ -3,11 +3,10 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from curate_train.adapters import files
+from curate_train.adapters import base_check, files
 from curate_train.adapters.config import Saved
 from curate_train.adapters.targets import matches, plain_modules
 from curate_train.models.parts import find_transformer
@@ -24,8 +23,9 @@ def stored(model: "PeftModel", name: str) -> dict[str, Tensor]:
     """The live tensors of an adapter, by their keys in peft's files."""
     adapters = model._adapters(name)
     tensors = {f"{path}.{key}": own for path, each in adapters.items() for key, own in each.stored().items()}
-    biases = model._model_biases(model._biases[name]) if name == model.active_adapter else model._biases[name]
-    tensors |= {f"{path}{'.base_layer' * (path in adapters)}.bias": bias for path, bias in biases.items()}
+    for path, weight in model.own_weights.of(name).items():
+        module, _, leaf = path.rpartition(".")
+        tensors[f"{module}.base_layer.{leaf}" if module in adapters else path] = weight
     companion = model._companion(name)
     return {PREFIX + key: tensor for key, tensor in tensors.items()} | (companion.stored() if companion else {})
 
@@ -43,7 +43,12 @@ def save(model: "PeftModel", name: str, folder: Path) -> None:
         is_exact = {path for path, _ in plain_modules(model.wrapped) if matches(path, short)} == set(paths)
         options["target_modules"] = short if is_exact else paths
         options["fan_in_fan_out"] = any(isinstance(model._layers[path].base_layer, Conv1D) for path in paths)
-    saved = Saved(options | config.to_peft(), stored(model, name), {"method": str(config.peft_type)})
+    if config.modules_to_save:
+        options["modules_to_save"] = list(config.modules_to_save)
+    weights = base_check.base_weights(model.wrapped, model.own_weights.originals)
+    used = {path: weight for path, weight in weights.items() if path not in model.own_weights.of(name)}
+    notes = {"method": str(config.peft_type), base_check.NOTE: base_check.describe(used)}
+    saved = Saved(options | config.to_peft(), stored(model, name), notes)
     config.finish_export(saved, model, name, folder)
     files.write_adapter(folder, saved)
     save_tokenizer(model, folder)
@@ -51,12 +56,13 @@ def save(model: "PeftModel", name: str, folder: Path) -> None:
 
 def fill(model: "PeftModel", name: str, saved: Saved) -> str | None:
     """Copy the saved tensors into a new adapter, or say why they do not fit."""
-    tensors = dict(saved.tensors)
-    # peft adds the whole weight of an adapted head.
-    for path, layer in model._layers.items():
-        if (theirs := tensors.pop(key := f"{PREFIX}{path}.base_layer.weight", None)) is not None:
-            ours = layer.weight.detach().cpu().float()
-            # One of them may have been rounded to BF16.
-            if ours.shape != theirs.shape or not torch.allclose(ours, theirs.float(), rtol=2**-7, atol=1e-6):
-                return f"{key} differs from the model's own"
-    return copy_or_mismatch(tensors, stored(model, name))
+    tensors, live = dict(saved.tensors), stored(model, name)
+    # peft adds the whole weight of an adapted head, and of embeddings that were resized.
+    if others := tensors.keys() - live.keys():
+        weights = base_check.base_weights(model.wrapped, model.own_weights.originals)
+        for key in sorted(others):
+            if (ours := weights.get(key.removeprefix(PREFIX).replace(".base_layer.", "."))) is not None:
+                theirs = tensors.pop(key)
+                if ours.shape != theirs.shape or not base_check.is_close(ours.detach().cpu(), theirs).all():
+                    return f"{key} differs from the model's own"
+    return copy_or_mismatch(tensors, live)

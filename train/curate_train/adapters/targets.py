@@ -1,7 +1,7 @@
 """Which layers an adapter goes on, by peft's rule."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from torch import nn
 
@@ -22,6 +22,15 @@ _USUAL = (
     ("q_lin", "v_lin"),
     ("q", "v"),
 )
+KEYS_AND_VALUES = (
+    ("k_proj", "v_proj"),
+    *(names for names in _USUAL if len(names) == 1),
+    ("key", "value"),
+    ("k_lin", "v_lin"),
+    ("k", "v"),
+)
+_ENDS_ATTENTION = re.compile(r"(?i)(attn|attention)\.(o_proj|out_proj|c_proj|(output\.)?dense|out_lin|o|wo)$")
+_ENDS_FEED_FORWARD = re.compile(r"(?i)(^|\.)(down_proj|c_proj|fc2|fc_out|dense_4h_to_h|output\.dense|lin2|wo|w2)$")
 
 
 def plain_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -35,13 +44,35 @@ def plain_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.M
 def matches(path: str, targets: Targets) -> bool:
     if isinstance(targets, str):
         return re.fullmatch(targets, path) is not None
-    return any(path == name or path.endswith(f".{name}") for name in targets)
+    return any(path.endswith(name) and f".{path}".endswith(f".{name}") for name in targets)
+
+
+def pattern_of(key: str) -> re.Pattern[str]:
+    """A key of `rank_pattern` or `alpha_pattern` is a regular expression for a path's end, from a dot on."""
+    return re.compile(rf"(.*\.)?({key})")
+
+
+def ends_attention(path: str) -> bool:
+    return _ENDS_ATTENTION.search(path) is not None
+
+
+def ends_feed_forward(path: str) -> bool:
+    return _ENDS_FEED_FORWARD.search(path) is not None and not ends_attention(path)
+
+
+def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
+    modules = dict(plain_modules(model))
+    return {path: each for path, each in modules.items() if _is_linear(each, modules.get(path.rpartition(".")[0]))}
+
+
+def usual_names(paths: Collection[str], families: Sequence[Sequence[str]] = _USUAL) -> Sequence[str]:
+    """Those of the first family whose names are all there."""
+    return next((names for names in families if all(any(matches(p, [name]) for p in paths) for name in names)), ())
 
 
 def find_targets(model: nn.Module, targets: Targets) -> dict[str, nn.Module]:
     """The linear layers that `targets` names, by path. With no targets, the query and value projections."""
-    modules = dict(plain_modules(model))
-    linear = {path: each for path, each in modules.items() if _is_linear(each, modules.get(path.rpartition(".")[0]))}
+    modules, linear = dict(plain_modules(model)), linear_layers(model)
     candidates = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in linear)) or "none"
     advice = f"The model's linear layers are named: {candidates}."
     if targets == ALL_LINEAR:
@@ -49,10 +80,8 @@ def find_targets(model: nn.Module, targets: Targets) -> dict[str, nn.Module]:
         targets = [path for path, module in linear.items() if module not in heads]
         if targets:
             return {path: linear[path] for path in targets}
-    if not targets:
-        usual = (names for names in _USUAL if all(any(matches(path, [name]) for path in linear) for name in names))
-        if not (targets := next(usual, ())):
-            raise SettingError(f"There are no usual target_modules for {type(model).__name__}, so name them. {advice}")
+    if not targets and not (targets := usual_names(linear)):
+        raise SettingError(f"There are no usual target_modules for {type(model).__name__}, so name them. {advice}")
     for target in [targets] if isinstance(targets, str) else [[name] for name in targets]:
         if not any(matches(path, target) for path in modules):
             rule = (

@@ -1,7 +1,7 @@
 """One optimizer step from many backward passes."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
@@ -36,10 +36,20 @@ class GradientAccumulator:
                 self._sums[weight] = weight.grad.float() if held is None else held.add_(weight.grad)
                 weight.grad = None
 
-    def apply_update(self, optimizer: torch.optim.Optimizer, max_grad_norm: float | None = None) -> float | None:
+    def add_penalty(self, penalty: Tensor) -> None:
+        """Add a function of the weights alone to the mean loss. Call it on every rank, after the step's last pass."""
+        self.accumulate(penalty * self.count, 0)
+
+    def apply_update(
+        self,
+        optimizer: torch.optim.Optimizer,
+        max_grad_norm: float | None = None,
+        after: Callable[[], object] | None = None,
+    ) -> float | None:
         """Step and reset. Returns the norm before clipping, or None if nothing was counted.
 
-        In that case, or if the norm is not finite, the weights and the optimizer stay as they are.
+        In that case, or if the norm is not finite, the weights and the optimizer stay as they are. Otherwise `after` is
+        called, while the gradients are still there.
         """
         self._sums |= {weight: weight.grad for weight in self.parameters if weight.grad is not None}
         reports = ranks.gather((self.count, [weight in self._sums for weight in self.parameters]))
@@ -57,6 +67,8 @@ class GradientAccumulator:
             for weight, total in zip(used, sums, strict=True):
                 weight.grad = total.to(weight.dtype)
             optimizer.step()
+            if after is not None:
+                after()
         self.reset()
         return norm
 

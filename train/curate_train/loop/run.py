@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from itertools import islice
@@ -23,6 +23,7 @@ from curate_train.loop.accumulator import GradientAccumulator
 from curate_train.loop.callbacks import Callback, Record, TrainingRun
 from curate_train.loop.checkpoints import CheckpointManager, Restored
 from curate_train.loop.config import LoopConfig
+from curate_train.loop.hooks import hooks_in
 from curate_train.loop.identity import check_same, identity, sole_use
 from curate_train.loop.recompute import recomputing
 from curate_train.loop.step import describe_skip, evaluate, take_step
@@ -100,10 +101,14 @@ class Loop:
             self._prepare(stack)
             self.accumulator = GradientAccumulator(self.model.parameters())
             ranks.copy_from_first(self.accumulator.parameters)
-            self.optimizer = _optimizer(self.accumulator.parameters, config, make_optimizer)
+            self.hooks = hooks_in(self.model)
+            rates = {weight: rate for hooks in self.hooks for weight, rate in hooks.learning_rates().items()}
+            self.optimizer = _optimizer(self.accumulator.parameters, rates, config, make_optimizer)
             self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
             self.identity = identity(run.model, config, self.optimizer, feed.fingerprint) | self.objective.identity()
             self._resume()
+            for hooks in self.hooks:
+                hooks.before_run(total_steps)
             for callback in callbacks:
                 with self._usable():
                     callback.on_train_begin(run)
@@ -171,7 +176,7 @@ class Loop:
         factor = config.learning_rate_factor(run.step, run.total_steps)
         for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
             group["lr"] = peak * factor
-        figures = take_step(self.objective, step, self.accumulator, self.optimizer, config.max_grad_norm, self.autocast)
+        figures = self._take(step, run.step + 1)
         record = {"step": run.step + 1, "epoch": step.epoch, **figures, "learning_rate": self.peak_rates[0] * factor}
         record["seconds"] = time.perf_counter() - began
         record["tokens_per_second"] = record["tokens"] / record["seconds"]
@@ -186,6 +191,16 @@ class Loop:
                 callback.on_step_end(run, record)
         if self.checkpoints is not None and self.checkpoints.is_due(run.step, record):
             self._save(self.checkpoints)
+
+    def _take(self, step: Step, number: int) -> Record:
+        with ExitStack() as stack:
+            for hooks in self.hooks:
+                hooks.before_step(number)
+                stack.callback(hooks.after_step)
+            clip = self.config.max_grad_norm
+            return take_step(
+                self.objective, step, self.accumulator, self.optimizer, clip, self.autocast, self.hooks, number
+            )
 
     def _report_skip(self, record: Record) -> None:
         _warn(describe_skip(record))
@@ -240,11 +255,18 @@ class Loop:
                 _warn(f"Training did not help: {name} was {best[name]:g} before training, and is {reached:g} at best.")
 
 
-def _optimizer(weights: Sequence[nn.Parameter], config: LoopConfig, make: OptimizerFactory | None) -> Optimizer:
+def _optimizer(
+    weights: Sequence[nn.Parameter],
+    rates: Mapping[nn.Parameter, float],
+    config: LoopConfig,
+    make: OptimizerFactory | None,
+) -> Optimizer:
+    """`rates` has the peak rates that are not the run's."""
     groups = [
-        {"params": chosen, "lr": config.learning_rate, "weight_decay": config.weight_decay if decays else 0.0}
-        for decays in (True, False)
-        if (chosen := [weight for weight in weights if (weight.ndim > 1) == decays])
+        {"params": chosen, "lr": config.learning_rate if rate is None else rate, "weight_decay": decay}
+        for rate in (None, *sorted(set(rates.values())))
+        for decays, decay in ((True, config.weight_decay), (False, 0.0))
+        if (chosen := [weight for weight in weights if (weight.ndim > 1) == decays and rates.get(weight) == rate])
     ]
     if make is not None:
         return make(groups)

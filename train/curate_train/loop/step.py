@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -14,6 +14,7 @@ from curate_train.data.feed import Step
 from curate_train.loop import ranks
 from curate_train.loop.accumulator import GradientAccumulator
 from curate_train.loop.callbacks import Record
+from curate_train.loop.hooks import StepHooks
 from curate_train.models.parts import evaluating
 from curate_train.objectives.objective import Loss, Objective, Pass
 
@@ -56,6 +57,8 @@ def take_step(
     optimizer: torch.optim.Optimizer,
     max_grad_norm: float | None,
     autocast: Autocast,
+    hooks: Sequence[StepHooks] = (),
+    number: int = 1,
 ) -> Record:
     """A step that changed nothing has `skipped` in its record, and if it was not finite the `origins` to blame."""
     totals, seen = _Totals(), []
@@ -75,7 +78,16 @@ def take_step(
         accumulator.reset()
         blamed = [origins[int(place)] for origins, terms in seen for place in (~terms.isfinite()).nonzero()]
         return record | {"grad_norm": None, "skipped": "the loss is not finite", "origins": _of_all_ranks(blamed)}
-    record["grad_norm"] = norm = accumulator.apply_update(optimizer, max_grad_norm)
+    for penalty in (each.penalty() for each in hooks):
+        if penalty is not None:
+            accumulator.add_penalty(penalty)
+            record["penalty"] = record.get("penalty", 0.0) + float(penalty.detach())
+
+    def after_update() -> None:
+        for each in hooks:
+            each.after_update(number)
+
+    record["grad_norm"] = norm = accumulator.apply_update(optimizer, max_grad_norm, after_update)
     if norm is None:
         return record | {"skipped": "no row has a target"}
     if not math.isfinite(norm):
