@@ -1,4 +1,4 @@
-"""AdaLoRA (Zhang et al., 2023): y = W x + (alpha / init_r) · B diag(e) A x, where entries of e are pruned to a budget."""
+"""AdaLoRA (Zhang et al., 2023): y = W x + (alpha / init_r) · B diag(e) A x, with e pruned to a budget."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

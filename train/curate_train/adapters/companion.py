@@ -12,6 +12,9 @@ class Companion(nn.Module, StepHooks):
         """Its own tensors, by their whole keys in peft's files."""
         return {}
 
+    def before_call(self) -> None:
+        """Before each forward pass of the `PeftModel`, while this adapter is active."""
+
     def call(self, model: Any, *arguments: Any, **keywords: Any) -> Any:
         """The wrapped model's forward pass, while this adapter is active."""
         return model(*arguments, **keywords)

@@ -102,11 +102,10 @@ class RankChoice(Companion):
     def after_step(self) -> None:
         self._of_step = None
 
-    def call(self, model: Any, *arguments: Any, **keywords: Any) -> Any:
+    def before_call(self) -> None:
         """In a loop that calls no hooks, each forward pass in training mode draws its own."""
         if self._of_step is None and self.training and torch.is_grad_enabled():
             self._of_call = self._draw()
-        return model(*arguments, **keywords)
 
 
 class DyLoraLayer(LowRank):

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -16,10 +17,12 @@ from curate_train.adapters.config import PeftConfig, Saved
 from curate_train.adapters.dylora import RankChoice
 from curate_train.adapters.layer import AdaptedLayer, Adapter, sharing_inputs
 from curate_train.adapters.own_weights import OwnWeights, whole_modules
-from curate_train.adapters.routing import per_row
+from curate_train.adapters.request import request_of
+from curate_train.adapters.targets import classifier_heads
 from curate_train.loop.hooks import StepHooks
 
 DEFAULT = "default"
+Names = str | Sequence[str | None] | None
 _NO_COMPANION = Companion()
 
 
@@ -62,17 +65,17 @@ class PeftModel(nn.Module):
             raise
         return adapted
 
-    def forward(self, *arguments: Any, adapter_names: Sequence[str | None] | None = None, **keywords: Any) -> Any:
+    def forward(self, *arguments: Any, adapter_names: Names = None, **keywords: Any) -> Any:
         """`adapter_names` has one for each row, in the place of the active adapter. None is the base model."""
         if adapter_names is not None:
-            with per_row(self, adapter_names):
-                return self.wrapped(*arguments, **keywords)
-        return (self.companion or _NO_COMPANION).call(self.wrapped, *arguments, **keywords)
+            return request_of(self, adapter_names).call(*arguments, **keywords)
+        companion = self.companion or _NO_COMPANION
+        companion.before_call()
+        return companion.call(self.wrapped, *arguments, **keywords)
 
-    def generate(self, *arguments: Any, adapter_names: Sequence[str | None] | None = None, **keywords: Any) -> Any:
+    def generate(self, *arguments: Any, adapter_names: Names = None, **keywords: Any) -> Any:
         if adapter_names is not None:
-            with per_row(self, adapter_names):
-                return _NO_COMPANION.generate(self.wrapped, *arguments, **keywords)
+            return request_of(self, adapter_names).generate(*arguments, **keywords)
         return (self.companion or _NO_COMPANION).generate(self.wrapped, *arguments, **keywords)
 
     @property
@@ -96,7 +99,7 @@ class PeftModel(nn.Module):
         if not isinstance(config, PeftConfig):
             raise SettingError(f"An adapter needs settings such as curate_train.LoraConfig(), not {type(config)}.")
         _check_new_name(name)
-        config = config.resolved()
+        config = _training_whole(config.resolved(), classifier_heads(self.wrapped))
         if name in self.peft_config:
             raise SettingError(f"There is an adapter named {name!r} already.")
         whole_modules(self.wrapped, config.modules_to_save)  # A wrong name is refused before the base changes.
@@ -114,6 +117,13 @@ class PeftModel(nn.Module):
         self.peft_config[name] = config
         for adapter in adapters.values():
             adapter.requires_grad_(False)
+
+    def _train_whole(self, path: str) -> None:
+        """Add a module to the active adapter, as if `modules_to_save` had named it."""
+        name = self._check_name(self.active_adapter)
+        self.own_weights.add(name, self.wrapped, whole_modules(self.wrapped, [path]))
+        self.peft_config[name] = _training_whole(self.peft_config[name], [path])
+        self.set_active_adapter(name)
 
     def delete_adapter(self, name: str) -> None:
         """If it was the active one, none is active afterwards, and the model computes what the base model does."""
@@ -275,6 +285,10 @@ class PeftModel(nn.Module):
     def save_pretrained(self, *_: Any, **__: Any) -> None:
         """The wrapped model's method would write a folder that nothing loads."""
         raise SettingError("Use save_adapters(folder), or save_model(model.merge_and_unload(), folder) for all of it.")
+
+
+def _training_whole(config: PeftConfig, names: list[str]) -> PeftConfig:
+    return replace(config, modules_to_save=[*config.modules_to_save, *names]) if names else config
 
 
 def _check_new_name(name: object) -> None:

@@ -6,7 +6,6 @@ left as it was.
 
 from collections.abc import Iterable, Sequence
 
-import torch
 from torch import nn
 
 from curate.errors import SettingError
@@ -49,10 +48,10 @@ class OwnWeights(nn.Module):
         return self._copies.get(name or "", {})
 
     def add(self, name: str, model: nn.Module, paths: Iterable[str]) -> None:
-        self._copies[name] = {}
+        copies = self._copies.setdefault(name, {})
         for path in paths:
             original = self.originals.setdefault(path, getattr(*_place(model, path)))
-            self._copies[name][path] = nn.Parameter(torch.clone(original.detach()), requires_grad=False)
+            copies.setdefault(path, nn.Parameter(original.detach().clone(), requires_grad=False))
         self._register()
 
     def switch(self, model: nn.Module, name: str | None) -> None:

@@ -8,8 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from curate_train.adapters import base_check, files
 from curate_train.adapters.config import Saved
-from curate_train.adapters.targets import matches, plain_modules
-from curate_train.models.parts import find_transformer
+from curate_train.adapters.targets import matches, plain_modules, task_of
 from curate_train.models.tokenizer import save_tokenizer, source_of
 from curate_train.models.weights import copy_or_mismatch
 
@@ -31,11 +30,10 @@ def stored(model: "PeftModel", name: str) -> dict[str, Tensor]:
 
 
 def save(model: "PeftModel", name: str, folder: Path) -> None:
-    config, transformer = model.peft_config[name], find_transformer(model.wrapped)
-    generates = transformer is not None and transformer.can_generate() and not transformer.config.is_encoder_decoder
+    config = model.peft_config[name]
     options: dict[str, Any] = {
         "base_model_name_or_path": source_of(model.wrapped),
-        "task_type": "CAUSAL_LM" if generates else None,
+        "task_type": task_of(model.wrapped, config.modules_to_save),
         "inference_mode": True,
     }
     if paths := list(model._adapters(name)):

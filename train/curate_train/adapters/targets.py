@@ -22,6 +22,7 @@ _USUAL = (
     ("q_lin", "v_lin"),
     ("q", "v"),
 )
+_CLASSIFIERS = ("score", "classifier")
 KEYS_AND_VALUES = (
     ("k_proj", "v_proj"),
     *(names for names in _USUAL if len(names) == 1),
@@ -103,11 +104,25 @@ def _is_linear(module: nn.Module, parent: nn.Module | None) -> bool:
     return isinstance(module, LINEAR) and not only_in_name
 
 
+def classifier_heads(model: nn.Module) -> list[str]:
+    """The names of a classifier's head, which is new and so trains whole with every adapter."""
+    transformer = find_transformer(model)
+    if not type(transformer).__name__.endswith(("ForSequenceClassification", "ForTokenClassification")):
+        return []
+    return [name for name in ("pre_classifier", *_CLASSIFIERS) if name in transformer._modules]
+
+
+def task_of(model: nn.Module, whole: Sequence[str]) -> str | None:
+    """peft's name for what the model does, given the modules that train whole."""
+    if (transformer := find_transformer(model)) is None:
+        return None
+    if any(name in transformer._modules and name in whole for name in _CLASSIFIERS):
+        return "TOKEN_CLS" if type(transformer).__name__.endswith("ForTokenClassification") else "SEQ_CLS"
+    return "CAUSAL_LM" if transformer.can_generate() and not transformer.config.is_encoder_decoder else None
+
+
 def _heads(model: nn.Module) -> list[nn.Module]:
     if (transformer := find_transformer(model)) is None:
         return []
-    heads = [
-        transformer.get_output_embeddings(),
-        *(getattr(transformer, name, None) for name in ("score", "classifier")),
-    ]
+    heads = [transformer.get_output_embeddings(), *(getattr(transformer, name, None) for name in _CLASSIFIERS)]
     return [head.base_layer if isinstance(head, AdaptedLayer) else head for head in heads if head is not None]
