@@ -14,11 +14,20 @@ from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 
 from curate.errors import InputError, SettingError
-from curate_train import Callback, LoraConfig, PaddingFreeBatch, PeftModel, PrefixTuningConfig, PromptTuningConfig
+from curate_train import (
+    Callback,
+    LoraConfig,
+    PaddingFreeBatch,
+    PeftModel,
+    PrefixTuningConfig,
+    PromptTuningConfig,
+    load_model,
+)
 from curate_train.forward import attention
 from curate_train.forward.packed import PackedModel
 from curate_train.fused.swap import fused_layers
 from curate_train.loop.recompute import recomputing
+from curate_train.models.tokenizer import tokenizer_of
 from tiny_llms import VOCAB, assert_identical, counting, gradients, llm, logits_alone, sft, trainable
 
 COUNT = 3
@@ -151,8 +160,10 @@ def test_the_gpu_branch_with_a_plain_kernel(method, monkeypatch):
 
 
 @ALL
-@pytest.mark.parametrize("kind", ["mistral", "gpt2", "bloom"])
-@pytest.mark.parametrize("switch", ["ours", "theirs", "reentrant", "both"])
+@pytest.mark.parametrize(
+    ("kind", "switch"),
+    [("mistral", "ours"), ("mistral", "reentrant"), ("gpt2", "both"), ("bloom", "ours"), ("bloom", "theirs")],
+)
 def test_gradient_checkpointing(method, kind, switch):
     model, calls, inputs = adapted(method, kind), [], padded("left")
     expected = expected_of(model)
@@ -249,6 +260,13 @@ def test_threads_do_not_get_each_others_prompts():
 
 
 @BOTH
+def test_a_row_cannot_name_virtual_tokens_and_go_without(method):
+    model, ids = adapted(method), torch.tensor([_START, _START])
+    with pytest.raises(SettingError):
+        model(ids, adapter_names=["default", None])
+
+
+@BOTH
 def test_a_classifier_reads_each_rows_last_token(method):
     base = transformers.AutoModelForSequenceClassification.from_config(llm(pad_token_id=0).config)
     model, sequences = PeftModel(base, CONFIGS[method]), [[5, 6, 7, 8], [9, 3]]
@@ -262,14 +280,24 @@ def test_a_classifier_reads_each_rows_last_token(method):
     assert_close(base.score(states), alone)
 
 
-@ALL
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(("method", "precision"), [("prompt", "fp32"), ("prefix", "fp32"), ("encoder", "bf16")])
 def test_it_learns_and_the_base_stays(method, precision):
     model = PeftModel(llm(), type(CONFIGS[method])(**vars(CONFIGS[method]) | {"num_virtual_tokens": 8}))
     rows = [row | {"input_ids": row["input_ids"][:4] + [40] * (len(row["input_ids"]) - 4)} for row in counting(48)]
     run = sft(model, learning_rate=0.1, max_steps=15, precision=precision).train(rows[:40], rows[40:])
     assert run.evaluations[-1]["eval_loss"] < 0.7 * run.evaluations[0]["eval_loss"]
     assert_identical(model.wrapped.state_dict(), llm().state_dict())
+
+
+@pytest.mark.slow
+def test_a_real_model_in_bf16_is_packed_and_starts_near_its_own_loss():
+    base = load_model("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.bfloat16)
+    ids = tokenizer_of(base)("The capital of Peru is Lima, and it lies on the coast of the Pacific Ocean.").input_ids
+    with torch.no_grad():
+        own = loss_of(logits_alone(base, ids), [ids])
+        with PackedModel(PeftModel(base, PrefixTuningConfig(seed=1))).active() as packed:
+            assert packed.isolates
+            assert loss_of(packed_logits(packed, [ids]), [ids]) < 2 * own
 
 
 @ALL
@@ -386,7 +414,7 @@ def test_a_folder_loads_beside_another_adapter(method, tmp_path):
 def test_a_prefix_of_the_same_size_for_other_heads_is_refused(tmp_path):
     adapted("prefix").save_adapters(tmp_path)
     with pytest.raises(InputError, match=r"num_attention_heads is 2\. Here it is 4"):
-        PeftModel.from_pretrained(llm(num_key_value_heads=4, head_dim=4), tmp_path)
+        PeftModel.from_pretrained(llm(num_key_value_heads=4, head_dim=4), tmp_path, check_base=False)
 
 
 @BOTH

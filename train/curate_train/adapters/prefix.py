@@ -19,11 +19,13 @@ from curate.settings import check_number
 from curate_train.adapters.config import PeftType
 from curate_train.adapters.layer import Adapter
 from curate_train.adapters.virtual import KEY, Leader, VirtualTokenConfig, cache_name
-from curate_train.forward.attention import Visit
 from curate_train.forward.layout import Layout
 from curate_train.forward.virtual import Slots
 from curate_train.models.parts import transformer_of
 
+# From a layer's keys, values and number, to the keys and values that it attends to.
+_Change = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
+# With a deviation of 1, a pretrained model would start at more than twice its own loss.
 _START_DEVIATION = 0.02
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _INSTEAD = "Use PromptTuningConfig or LoraConfig."
@@ -97,20 +99,15 @@ class Prefix(Leader):
     def lead(self, ids: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
         return ids, replace(layout, prefix=self.count)
 
-    def run_packed(self, model: Any, inputs: dict[str, Any], visit: Visit) -> Any:
+    def run_packed(self, model: Any, inputs: dict[str, Any]) -> Any:
         shares = _Shares(self)
-        visit.prefix_for = shares.in_front
-        with _checkpointing_with_prefixes(model):
-            return shares.checked(model(**inputs))
+        return shares.checked(_run_uncached(model, inputs, shares.in_front))
 
     def run_padded(self, model: Any, inputs: dict[str, Any], slots: Slots) -> Any:
         shares, name = _Shares(self), cache_name(model)
         wants_cache = inputs.get("use_cache", getattr(model.config.get_text_config(), "use_cache", True))
         if name not in inputs and (not wants_cache or _checkpointed(model)):
-            past: Any = _Passing(partial(shares.in_slots, slots))
-            with _checkpointing_with_prefixes(model):
-                output = shares.checked(model(**inputs | {name: past, "use_cache": False}))
-            return type(output)(**{field: value for field, value in output.items() if value is not past})
+            return shares.checked(_run_uncached(model, inputs, partial(shares.in_slots, slots)))
         past = inputs[name] if name in inputs else DynamicCache(config=model.config)
         keep = past.update
 
@@ -141,8 +138,9 @@ class _Shares:
         self._unserved.discard(layer)
         return list(zip(parts, own, strict=True))
 
-    def in_front(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        keys, values = (part.to(own).transpose(0, 1)[None] for part, own in self._pairs(layer, keys, values))
+    def in_front(self, keys: Tensor, values: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+        pairs = self._pairs(layer, keys, values)
+        keys, values = (torch.cat([part.to(own).transpose(0, 1)[None], own], dim=2) for part, own in pairs)
         return keys, values
 
     def in_slots(self, slots: Slots, keys: Tensor, values: Tensor, layer: int) -> tuple[Tensor, Tensor]:
@@ -162,7 +160,7 @@ class _Shares:
 class _Passing:
     """Stands for a cache that stays empty, so that a checkpointed block can run a second time."""
 
-    def __init__(self, change: Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]) -> None:
+    def __init__(self, change: _Change) -> None:
         self._change, self._empty = change, DynamicCache()
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
@@ -170,6 +168,14 @@ class _Passing:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._empty, name)
+
+
+def _run_uncached(model: Any, inputs: dict[str, Any], change: _Change) -> Any:
+    """The prefix enters where cached keys would, so whatever a layer does to those, it does to the prefix."""
+    past = _Passing(change)
+    with _checkpointing_with_prefixes(model):
+        output = model(**inputs | {cache_name(model): past, "use_cache": False, "return_dict": True})
+    return type(output)(**{field: value for field, value in output.items() if value is not past})
 
 
 def _checkpointed(model: Any) -> list[Any]:

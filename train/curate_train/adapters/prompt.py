@@ -16,7 +16,6 @@ from curate.settings import check_enum, refuse
 from curate_train.adapters.config import PeftType
 from curate_train.adapters.layer import Adapter
 from curate_train.adapters.virtual import KEY, Leader, VirtualTokenConfig
-from curate_train.forward.attention import Visit
 from curate_train.forward.layout import Layout
 from curate_train.forward.virtual import Slots
 from curate_train.models.parts import transformer_of
@@ -103,7 +102,7 @@ class SoftPrompt(Leader):
     def lead(self, ids: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
         return pad(ids, (self.count, 0)), layout.behind_run(self.count)
 
-    def run_packed(self, model: Any, inputs: dict[str, Any], visit: Visit) -> Any:
+    def run_packed(self, model: Any, inputs: dict[str, Any]) -> Any:
         ids = inputs["input_ids"]
         return self.run_padded(model, inputs, Slots.after(ids.new_zeros(1), self.count, ids.shape[1] - self.count))
 

@@ -26,7 +26,7 @@ from curate.settings import check_number, refuse
 from curate_train.adapters.companion import Companion
 from curate_train.adapters.config import PeftConfig, Saved, take
 from curate_train.adapters.layer import Adapter
-from curate_train.forward.attention import Visit, current_visit
+from curate_train.forward.attention import is_visiting
 from curate_train.forward.virtual import Slots, VirtualTokens, position_limit
 from curate_train.models.parts import transformer_of
 
@@ -107,7 +107,7 @@ class Leader(Companion, VirtualTokens):
     predicts: bool
 
     @abstractmethod
-    def run_packed(self, model: Any, inputs: dict[str, Any], visit: Visit) -> Any:
+    def run_packed(self, model: Any, inputs: dict[str, Any]) -> Any:
         """For a row that `lead` has laid out."""
 
     @abstractmethod
@@ -116,8 +116,8 @@ class Leader(Companion, VirtualTokens):
 
     def call(self, model: Any, *arguments: Any, **keywords: Any) -> Any:
         inputs = _by_name(model, arguments, keywords)
-        if (visit := current_visit()) is not None:
-            return self.run_packed(model, inputs, visit)
+        if is_visiting():
+            return self.run_packed(model, inputs)
         wants_dict = inputs.get("return_dict", getattr(model.config, "return_dict", True))
         if (tokens := inputs.get("input_ids", inputs.get("inputs_embeds"))) is None or tokens.ndim < 2:
             raise InputError("Give the model input_ids of the shape [rows, tokens], or inputs_embeds.")

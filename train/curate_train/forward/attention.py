@@ -6,13 +6,13 @@ recomputation. Any other call to the model, such as `generate`, gets transformer
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from itertools import accumulate
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -35,15 +35,14 @@ class CannotIsolate(Exception):
 
 @dataclass
 class Visit:
-    """One forward pass over a layout. If that has a prefix, `prefix_for(layer, keys, values)` gives a layer's."""
+    """One forward pass over a layout."""
 
     layout: Layout
     layers: set[nn.Module] = field(default_factory=set)
-    prefix_for: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
 
 
-def current_visit() -> Visit | None:
-    return _current.get()
+def is_visiting() -> bool:
+    return _current.get() is not None
 
 
 @contextmanager
@@ -117,11 +116,9 @@ def _attend(own: str, module: nn.Module, query: Tensor, key: Tensor, value: Tens
     if used := [name for name in _UNSUPPORTED if options.get(name) is not None]:
         raise CannotIsolate(f"its attention takes {used[0]}")
     sight.visit.layers.add(module)
-    if key.shape[2] != query.shape[2] or query.shape[:3:2] != (1, sight.visit.layout.starts[-1]):
+    layout = sight.visit.layout
+    if query.shape[:3:2] != (1, layout.starts[-1]) or key.shape[2] != layout.prefix + layout.starts[-1]:
         raise CannotIsolate("it has tokens of its own")
-    if sight.visit.prefix_for is not None:
-        prefixes = sight.visit.prefix_for(cast(int, module.layer_idx), key, value)
-        key, value = (torch.cat(parts, dim=2) for parts in zip(prefixes, (key, value), strict=True))
     if torch.is_autocast_enabled(device := query.device.type):
         query, key, value = (part.to(torch.get_autocast_dtype(device)) for part in (query, key, value))
     scale = options.get("scaling") or query.shape[-1] ** -0.5

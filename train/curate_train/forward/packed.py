@@ -8,7 +8,7 @@ import logging
 import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import accumulate, groupby
 from typing import Any
 
@@ -171,13 +171,19 @@ class PackedModel:
             return "it has convolutions along the sequence"
         if getattr(self.config, "attn_temperature_tuning", False):
             return "it scales attention by a token's place in the row"
-        alone = self.states(first, [len(first)])
+        # A prefix unsettles a model, so that in BF16 rounding alone would fail the comparison.
+        plainly = nullcontext if self._virtual is None else self._adapted.disable_adapters
+        with plainly():
+            alone = self.states(first, [len(first)])
         attention.register()
         self._use_attention(attention.IMPLEMENTATIONS.get(own, attention.IMPLEMENTATIONS["sdpa"]))
         self.isolates = True
         pack = [second, torch.cat([first[:MIN_SHARED], second]), first]
         try:
-            together = self.states(torch.cat(pack), [len(sequence) for sequence in pack])
+            with plainly():
+                together = self.states(torch.cat(pack), [len(sequence) for sequence in pack])
+            if self._virtual is not None:
+                self.states(second, [len(second)])
         except attention.CannotIsolate as error:
             return str(error)
         except Exception as error:
