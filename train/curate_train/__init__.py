@@ -42,6 +42,9 @@ if TYPE_CHECKING:
     from curate_train.models.loading import save_model as save_model
     from curate_train.trainers.sft import SFTConfig as SFTConfig
     from curate_train.trainers.sft import SFTTrainingPipeline as SFTTrainingPipeline
+    from curate_train.transfer.config import FineTuneConfiguration as FineTuneConfiguration
+    from curate_train.transfer.helper import TransferLearningHelper as TransferLearningHelper
+    from curate_train.transfer.learning import TransferLearning as TransferLearning
 
 # Each name loads on first use: torch and transformers take seconds to import.
 _HOMES = {
@@ -55,6 +58,7 @@ _HOMES = {
     "CurriculumIterator": "data.loaders",
     "DoraConfig": "adapters.dora",
     "DyLoraConfig": "adapters.dylora",
+    "FineTuneConfiguration": "transfer.config",
     "GradientAccumulator": "loop.accumulator",
     "IA3Config": "adapters.ia3",
     "InitLoraWeights": "adapters.lora",
@@ -79,6 +83,8 @@ _HOMES = {
     "SFTConfig": "trainers.sft",
     "SFTTrainingPipeline": "trainers.sft",
     "TrainingRun": "loop.callbacks",
+    "TransferLearning": "transfer.learning",
+    "TransferLearningHelper": "transfer.helper",
     "VeraConfig": "adapters.vera",
     "WeightedDataMixer": "data.loaders",
     "load_model": "models.loading",
