@@ -4,7 +4,7 @@ Text: all-MiniLM-L6-v2 learns the categories of Dolly's instructions.
 Images: a small convolutional network learns which of 30 figures a patch is from, and is then moved to 10 others. The
 held-out patches are from the right half of each figure, and those for training from the left.
 
-Usage: transfer.py DATA [ROWS]    DATA has instruct/dolly_* and vision/mathvision/images. By default 2,500 rows.
+Usage: transfer.py DATA [ROWS]    DATA has instruct/dolly_* and vision/mathvision/images. By default 1,000 rows.
 """
 
 import copy
@@ -36,7 +36,9 @@ def majority(train: list[Any], held_out: list[Any]) -> float:
     return held_out.count(Counter(train).most_common(1)[0][0]) / len(held_out)
 
 
-def compare(model: nn.Module, layer: str, config: FineTuneConfiguration, train: Any, held_out: Any) -> None:
+def compare(
+    task: str, baseline: float, model: nn.Module, layer: str, config: FineTuneConfiguration, train: Any, held_out: Any
+) -> None:
     plain, cached = copy.deepcopy(model), copy.deepcopy(model)
     uncached = TransferLearning(plain, config).set_feature_extractor(layer, train)
     helper = TransferLearningHelper(cached, layer, config)
@@ -49,19 +51,13 @@ def compare(model: nn.Module, layer: str, config: FineTuneConfiguration, train: 
     times.append(time.perf_counter())
     whole, featurizing, fitting = np.diff(times)
     megabytes = sum(path.stat().st_size for path in features.path.iterdir()) / 1e6
-    print(f"  frozen through {layer}, {config.num_epochs} epochs")
-    for name, transfer, cost in (
-        ("uncached", uncached, f"{whole:5.1f} s"),
-        (
-            "cached",
-            helper,
-            f"{featurizing + fitting:5.1f} s, of which {featurizing:.1f} s featurize {megabytes:.1f} MB",
-        ),
-    ):
-        figures = transfer.evaluate(held_out)
-        print(f"    {name:9} accuracy {figures['eval_accuracy']:.3f}  loss {figures['eval_loss']:.5f}  {cost}")
-    gap = max((a - b).abs().max().item() for a, b in zip(plain.parameters(), cached.parameters(), strict=True))
-    print(f"    {whole / (featurizing + fitting):.1f}x as fast; the weights differ by at most {gap:.1e}", flush=True)
+    accuracies = [transfer.evaluate(held_out)["eval_accuracy"] for transfer in (uncached, helper)]
+    gap = (uncached.predict(held_out) - helper.predict(held_out)).abs().max()
+    print(
+        f"| {task} | `{layer}` | {config.num_epochs} | {baseline:.3f} | {accuracies[0]:.3f} | {accuracies[1]:.3f} | "
+        f"{gap:.0e} | {whole:.1f} | {featurizing:.1f} + {fitting:.1f} | {megabytes:.1f} |",
+        flush=True,
+    )
 
 
 def text(data: Path, count: int) -> None:
@@ -71,13 +67,13 @@ def text(data: Path, count: int) -> None:
     train, held_out = table[: len(table) * 4 // 5], table[len(table) * 4 // 5 :]
     labels = [part["category"].to_pylist() for part in (train, held_out)]
     classes = sorted(set(table["category"].to_pylist()))
-    print(f"Dolly: {len(train):,} rows, {len(held_out):,} held out, {len(classes)} classes", end="")
-    print(f"; the majority class is right on {majority(*labels):.3f}")
+    task = f"MiniLM, {len(train):,} instructions in {len(classes)} classes"
     model = AutoModelForSequenceClassification.from_pretrained(ENCODER)
     TransferLearning(model).replace_head("classifier", classes)
     columns = {"text_column": "instruction", "label_column": "category", "max_seq_length": 48, "truncate": True}
     for layer, rate in (("bert.pooler", 3e-2), ("bert.encoder.layer.4", 1e-3)):
-        compare(model, layer, settings(num_epochs=4, learning_rate=rate, **columns), train, held_out)
+        config = settings(num_epochs=4, learning_rate=rate, **columns)
+        compare(task, majority(*labels), model, layer, config, train, held_out)
 
 
 def patches(figures: list[Tensor], count: int, right: bool = False) -> tuple[Tensor, Tensor]:
@@ -103,24 +99,22 @@ def images(data: Path, count: int) -> None:
     figures = [1 - torch.from_numpy(each).permute(2, 0, 1) / 255 for each in pixels]
     torch.manual_seed(0)
     model, old, new = network(30), figures[:30], figures[30:]
-    TransferLearning(model, settings(num_epochs=4, learning_rate=3e-3)).train(patches(old, count))
-    train, held_out = patches(new, count // 5), patches(new, count // 5, right=True)
-    print(f"Figures: {count // 5:,} patches, as many held out, {len(new)} classes", end="")
-    print(f"; the majority class is right on {majority(train[1].tolist(), held_out[1].tolist()):.3f}")
+    TransferLearning(model, settings(num_epochs=4, learning_rate=3e-3)).train(patches(old, 3 * count))
+    train, held_out = patches(new, count // 2), patches(new, count // 2, right=True)
+    baseline = majority(train[1].tolist(), held_out[1].tolist())
     TransferLearning(model).replace_head("4", len(new))
-    config = settings(num_epochs=20, learning_rate=1e-2)
-    compare(model, "3", config, train, held_out)
-    untrained = TransferLearningHelper(network(len(new)), "3", config)
-    untrained.train(train)
-    print(
-        f"  the same on a network with no first training: accuracy {untrained.evaluate(held_out)['eval_accuracy']:.3f}"
-    )
+    config, task = settings(num_epochs=20, learning_rate=1e-2), f"{len(train[1]):,} patches in {len(new)} classes"
+    compare(f"Convolutional, {task}", baseline, model, "3", config, train, held_out)
+    compare("The same with no first training", baseline, network(len(new)), "3", config, train, held_out)
 
 
 if __name__ == "__main__":
     if len(sys.argv) < 2:
         sys.exit(__doc__)
     logging.set_verbosity_error()
-    print(describe_machine())
+    print(describe_machine(), end="\n\n")
+    print("| Task | Frozen through | Epochs | Majority class | Accuracy, uncached | Accuracy, cached ", end="")
+    print("| Largest gap in a logit | Uncached, s | Featurize + fit, s | Cache, MB |")
+    print("|---" * 10 + "|")
     for part in (text, images):
-        part(Path(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 2500)
+        part(Path(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 1000)

@@ -9,8 +9,9 @@ import pytest
 import torch
 import transformers
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
+from curate import ExactDeduplicator, Pipeline, read
 from curate.errors import CurateError, InputError, SettingError
 from curate_train import TransferLearning, TransferLearningHelper
 from curate_train.transfer.store import Store, write_store
@@ -82,6 +83,46 @@ def test_a_tiny_transformer_learns_on_features_and_its_frozen_part_runs_once():
     run = helper.fit_featurized(features, held_out)
     assert run.evaluations[0]["eval_accuracy"] < 0.6 and run.evaluations[-1]["eval_accuracy"] > 0.85
     assert max(seen) <= 3 and sum(seen) < 60  # The trials that check the features.
+
+
+def test_batches_can_be_featurized_and_fitted_one_by_one():
+    model, plain = seeded(ConvNet), seeded(ConvNet)
+    batches = list(DataLoader(TensorDataset(*DATA), batch_size=12))
+    config = settings(batch_size=12, lr_schedule="constant", shuffle=False)
+    helper = TransferLearningHelper(model, "pool", config, optimizer=torch.optim.SGD)
+    for features in [helper.featurize(batch) for batch in batches]:
+        helper.fit_featurized(features)
+    uncached = TransferLearning(plain, config, optimizer=torch.optim.SGD).set_feature_extractor("pool", batches[0])
+    for batch in batches:
+        uncached.train(batch)
+    torch.testing.assert_close(weights(model), weights(plain))
+
+
+@pytest.mark.slow
+def test_a_real_encoder_learns_dollys_categories_on_features_as_it_does_uncached(data, hub_model, tmp_path):
+    table = Pipeline(read(data / "instruct/dolly_*"), [ExactDeduplicator(columns="instruction")]).collect()
+    rows = table.select(["instruction", "category"]).take(np.random.RandomState(0).permutation(len(table))[:600])
+    train, held_out, classes = rows[:400], rows[400:], sorted(set(rows["category"].to_pylist()))
+    name = hub_model("sentence-transformers/all-MiniLM-L6-v2")
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(name)
+    TransferLearning(model).replace_head("classifier", classes)
+    plain, layer = copy.deepcopy(model), "bert.encoder.layer.4"
+    text = {"text_column": "instruction", "label_column": "category", "max_seq_length": 16, "truncate": True}
+
+    short = settings(max_steps=3, learning_rate=0.1, **text)
+    uncached = TransferLearning(plain, short, optimizer=torch.optim.SGD).set_feature_extractor(layer).train(train)
+    cached = TransferLearningHelper(model, layer, short, cache_dir=tmp_path, optimizer=torch.optim.SGD).train(train)
+    assert [each["loss"] for each in cached.history] == pytest.approx([each["loss"] for each in uncached.history], 1e-5)
+    torch.testing.assert_close(weights(model), weights(plain))
+
+    config = settings(num_epochs=3, batch_size=16, learning_rate=2e-3, **text)
+    helper = TransferLearningHelper(model, layer, config, cache_dir=tmp_path)
+    assert (features := helper.featurize(train)).reused
+    helper.fit_featurized(features)
+    majority = max(map(held_out["category"].to_pylist().count, classes)) / len(held_out)
+    accuracy = helper.evaluate(held_out)["eval_accuracy"]
+    print(accuracy, majority)
+    assert accuracy > majority + 0.15
 
 
 class Wired(nn.Module):
@@ -217,6 +258,24 @@ def test_features_are_never_used_after_a_change_to_the_frozen_part(change, tmp_p
     with pytest.raises(SettingError, match="Call featurize again"):
         TransferLearningHelper(model, "pool", settings()).fit_featurized(features)
     assert not featurized(tmp_path, model).reused
+
+
+class Clipped(nn.Module):
+    """Its settings are outside the frozen layers, and act on few rows."""
+
+    def __init__(self, limits, squash=torch.tanh):
+        super().__init__()
+        self.body, self.head, self.limits, self.squash = nn.Linear(4, 4), nn.Linear(4, 3), limits, squash
+
+    def forward(self, x):
+        return self.head(self.body(self.squash(x.clamp(*self.limits))))
+
+
+@pytest.mark.parametrize("changed", [([-1, 0.5],), ([-1, 1], torch.sin)])
+def test_a_change_of_settings_is_seen_though_the_row_that_is_checked_hides_it(changed, tmp_path):
+    data = torch.cat([torch.zeros(1, 4), POINTS[0][1:]]), POINTS[1]
+    models = [seeded(Clipped, *own) for own in (([-1, 1],), ([-1, 1],), changed)]
+    assert [featurized(tmp_path, model, "body", data).reused for model in models] == [False, True, False]
 
 
 def test_other_data_or_another_boundary_gets_other_features(tmp_path):

@@ -85,6 +85,7 @@ def test_every_form_of_the_same_data_trains_alike():
     for data in (
         (POINTS.double().numpy(), CLASSES.tolist()),
         {"input": POINTS, "label": CLASSES},
+        next(iter(DataLoader(pairs, batch_size=10))),
         pairs,
         list(pairs),
         [{"input": x, "label": int(y)} for x, y in pairs],
@@ -177,6 +178,7 @@ def test_gradient_checkpointing_changes_nothing_and_refuses_half_a_block():
     ("data", "own", "message"),
     [
         (POINTS, {}, "no labels"),
+        (list(POINTS), {}, "no labels"),
         ((POINTS, CLASSES[:9]), {}, r"equally many rows.*\[10, 9\]"),
         ((POINTS[:0], CLASSES[:0]), {}, "at least one"),
         ((POINTS, CLASSES + (torch.arange(10) == 5)), {}, "row 5: the label 3 is not a class from 0 to 2"),

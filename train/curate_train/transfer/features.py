@@ -5,6 +5,7 @@ import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from inspect import isroutine
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from rich.console import Console
 from rich.progress import track
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from curate.errors import CurateError, InputError
 from curate_train.loop.storage import PARTIAL, Damaged, remove_state
@@ -26,8 +28,11 @@ from curate_train.transfer.store import FORMAT_VERSION, Chunk, Numbers, Store, w
 
 log = logging.getLogger("curate")
 _HASH_ROWS = 64
-# What a transformers config says of the head, or of where the model came from.
-_NOT_OF_FEATURES = ("id2label", "label2id", "problem_type", "architectures", "dtype", "transformers_version")
+# What a model or its config says of the head, of the mode, or of where it came from.
+_NOT_OF_FEATURES = {
+    *("id2label", "label2id", "num_labels", "class_names", "problem_type", "training", "gradient_checkpointing"),
+    *("architectures", "dtype", "transformers_version", "name_or_path"),
+}
 
 
 class Features(Rows):
@@ -78,19 +83,23 @@ class Features(Rows):
             return all(agree(stored[name].nan_to_num(0, 0, 0), x.nan_to_num(0, 0, 0)) for name, x in fresh.items())
 
 
+def _plain(value: object) -> list[object]:
+    """What of a setting is the same in every process: its numbers, texts, tensors and the names of functions."""
+    leaves = (each.__qualname__ if isroutine(each) else each for each in tree_leaves(value))
+    return [each for each in leaves if isinstance(each, int | float | str | Tensor)]
+
+
 def model_key(model: nn.Module, cut: Cut) -> str:
     """Of every frozen value, the frozen layers' code and settings, the boundary and the arithmetic."""
     extractor, kind = cut.extractor, device_of(model).type
     parts: list[object] = [FORMAT_VERSION, kind, torch.is_autocast_enabled(kind), cut.kept, *extractor.weights]
     for module in (*extractor.modules, *extractor.shared):
         code = getattr(type(module).forward, "__code__", None)
-        constants = [each for each in getattr(code, "co_consts", ()) if isinstance(each, int | float)]
-        parts += [type(module).__qualname__, code and (code.co_code, code.co_names), constants]
-        parts += module.buffers(recurse=False)
-    for module in extractor.modules:
+        parts += [type(module).__qualname__, code and (code.co_code, code.co_names)]
+        parts += [*_plain(code and code.co_consts), *module.buffers(recurse=False)]
         for name, value in sorted(vars(module).items()):
-            if name != "training" and name[0] != "_" and isinstance(value, int | float | str | tuple | Tensor):
-                parts += [name, value]
+            if name[0] != "_" and name not in _NOT_OF_FEATURES and (values := _plain(value)):
+                parts += [name, *values]
     if (transformer := find_transformer(model)) is not None:
         settings = transformer.config.to_dict()
         parts += [

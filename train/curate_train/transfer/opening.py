@@ -27,6 +27,15 @@ def _is_tensors(data: Any) -> bool:
     return isinstance(data, Tensor | np.ndarray | tuple)
 
 
+def _is_batch(data: Any, labelled: bool) -> bool:
+    """A DataLoader gives `[inputs, labels]`. A list of rows is told from that by having no labels, and like shapes."""
+    if not isinstance(data, list) or len(data) < 2 or not all(isinstance(each, Tensor) for each in data):
+        return False
+    return len({each.shape[:1] for each in data}) == 1 and (
+        len({each.ndim for each in data}) > 1 or (labelled and len(data) == 2)
+    )
+
+
 def _is_dataset(data: Any) -> bool:
     """A list is one too, unless it holds plain dicts, which are curate's rows."""
     if not isinstance(data, list):
@@ -51,7 +60,7 @@ def open_rows(
         )
     if (_is_tensors(data) or _is_dataset(data)) and split != DEFAULT_SPLIT:
         raise InputError(f"A {type(data).__name__} has no splits, and so none named {split!r}.")
-    if _is_tensors(data):
+    if _is_tensors(data) or _is_batch(data, labelled):
         return TensorRows(data, config.label_column, labelled)
     if not _is_dataset(data):
         found = open_split(data, split)
