@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from curate_train.data.batches import PackedSequence as PackedSequence
     from curate_train.data.batches import PaddingFreeBatch as PaddingFreeBatch
     from curate_train.data.loaders import CurriculumIterator as CurriculumIterator
+    from curate_train.data.loaders import CurriculumSchedule as CurriculumSchedule
     from curate_train.data.loaders import LengthBucketingIterator as LengthBucketingIterator
     from curate_train.data.loaders import Loader as Loader
     from curate_train.data.loaders import WeightedDataMixer as WeightedDataMixer
@@ -38,6 +39,8 @@ if TYPE_CHECKING:
     from curate_train.loop.callbacks import Callback as Callback
     from curate_train.loop.callbacks import TrainingRun as TrainingRun
     from curate_train.loop.checkpoints import CheckpointManager as CheckpointManager
+    from curate_train.loop.checkpoints import Restored as Restored
+    from curate_train.loop.config import LoopConfig as LoopConfig
     from curate_train.models.loading import load_model as load_model
     from curate_train.models.loading import save_model as save_model
     from curate_train.trainers.sft import SFTConfig as SFTConfig
@@ -56,6 +59,7 @@ _HOMES = {
     "Callback": "loop.callbacks",
     "CheckpointManager": "loop.checkpoints",
     "CurriculumIterator": "data.loaders",
+    "CurriculumSchedule": "data.loaders",
     "DoraConfig": "adapters.dora",
     "DyLoraConfig": "adapters.dylora",
     "FineTuneConfiguration": "transfer.config",
@@ -64,11 +68,12 @@ _HOMES = {
     "InitLoraWeights": "adapters.lora",
     "LengthBucketingIterator": "data.loaders",
     "Loader": "data.loaders",
-    "LohaConfig": "adapters.loha",
-    "LokrConfig": "adapters.lokr",
-    "LoraAdapterCache": "adapters.cache",
     "LoftQConfig": "adapters.loftq",
     "LoftQInitializer": "adapters.loftq",
+    "LohaConfig": "adapters.loha",
+    "LokrConfig": "adapters.lokr",
+    "LoopConfig": "loop.config",
+    "LoraAdapterCache": "adapters.cache",
     "LoraConfig": "adapters.lora",
     "LoraLayer": "adapters.lora",
     "PackedSequence": "data.batches",
@@ -80,6 +85,7 @@ _HOMES = {
     "PromptTuningConfig": "adapters.prompt",
     "PromptTuningInit": "adapters.prompt",
     "QLoraConfig": "adapters.qlora",
+    "Restored": "loop.checkpoints",
     "SFTConfig": "trainers.sft",
     "SFTTrainingPipeline": "trainers.sft",
     "TrainingRun": "loop.callbacks",

@@ -147,6 +147,7 @@ CHANGE_THE_WEIGHTS = {
 }
 # In this folder, or with the reporters.
 HAVE_TESTS_OF_THEIR_OWN = {
+    "gradient_checkpointing",
     *("device", "fuse_layers", "pass_tokens", "max_skipped_steps", "max_seq_length", "eval_every_n_steps"),
     *("eval_at_start", "max_eval_batches", "best_metric", "lower_is_better", "early_stopping_patience"),
     *("early_stopping_min_delta", "restore_best", "checkpoint_dir", "save_every_n_steps", "keep_last"),

@@ -45,7 +45,8 @@ class PackedSequence:
 
 @dataclass(frozen=True, eq=False)
 class PaddingFreeBatch(Mapping[str, Any]):
-    """Sequences end to end, as tensors of the shape [1, T]. `model(**batch)` keeps them apart in transformers.
+    """Sequences end to end, as tensors of the shape [1, T]. `model(**batch)` keeps them apart in those of transformers'
+    models that take position ids. Give the others, such as Bloom, MPT and Mamba, `padded()`.
 
     `loss_mask` is true where that token is a target, which a sequence's first token never is.
     """

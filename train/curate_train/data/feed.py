@@ -25,6 +25,8 @@ from curate_train.data.plan import Plan, has_split, order_of, own_setting
 __all__ = ["Feed", "Position", "Source", "Step", "has_split", "open_feed"]
 
 T = TypeVar("T")
+# A position means something only in the same order of rows, so a change to any order is a new version.
+STATE_VERSION = 1
 # Steps are read together, up to this much for one rank, to spread the cost of each call to Arrow.
 _AHEAD_BYTES, _AHEAD_ROWS = 4 << 20, 4096
 
@@ -156,12 +158,17 @@ class Feed:
             steps.close()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"fingerprint": self.fingerprint, **self.position._asdict()}
+        return {"format_version": STATE_VERSION, "fingerprint": self.fingerprint, **self.position._asdict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         numbers = [state.get(name) if isinstance(state, Mapping) else None for name in Position._fields]
         if not all(type(number) is int and number >= 0 for number in numbers):
             raise SettingError(f"This is not the state of a loader: {state!r:.200}. Pass what state_dict() gave.")
+        if state.get("format_version") != STATE_VERSION:
+            raise SettingError(
+                f"This loader state has format_version {state.get('format_version')!r}, and this version of curate "
+                f"reads {STATE_VERSION}. Upgrade, or pass what state_dict() gave."
+            )
         if state.get("fingerprint") != self.fingerprint:
             raise SettingError(
                 "The saved position is in another order of rows. The data, the seed or a loader's settings have "

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
+from enum import StrEnum
 from numbers import Real
 from typing import Any, Literal
 
 from curate.errors import InputError, SettingError
-from curate.settings import check_choice, check_number, refuse
+from curate.settings import check_choice, check_enum, check_number, refuse
 from curate.stage import CorpusStage, Stage
 from curate.stages.bucket import LengthBucketer
 from curate_train.data.curriculum import Graded, opening_steps
@@ -78,6 +79,12 @@ class WeightedDataMixer(Batches):
         return Chained(orders) if plan.held_out else Mixed(orders, shares, self.by, self.when_exhausted)
 
 
+class CurriculumSchedule(StrEnum):
+    LINEAR = "linear"
+    EXPONENTIAL = "exponential"
+    STEP = "step"
+
+
 @dataclass(frozen=True, eq=False)
 class CurriculumIterator(Batches):
     """Easy rows first. The share that may come grows from `start_share` to all over `num_warmup_steps`.
@@ -88,7 +95,7 @@ class CurriculumIterator(Batches):
 
     data: Any = field(repr=False)
     difficulty: str | Stage = "difficulty"
-    schedule: Literal["linear", "exponential", "step"] = "linear"
+    schedule: CurriculumSchedule | str = CurriculumSchedule.LINEAR
     num_warmup_steps: int = 1000
     _: KW_ONLY
     start_share: float = 0.1
@@ -97,7 +104,7 @@ class CurriculumIterator(Batches):
     def __post_init__(self) -> None:
         if not isinstance(self.difficulty, str | Stage) or isinstance(self.difficulty, CorpusStage):
             refuse(self, "difficulty", "a column name, 'length', or a scorer such as LengthDifficultyScorer()")
-        check_choice(self, "schedule", ("linear", "exponential", "step"))
+        check_enum(self, "schedule", CurriculumSchedule)
         check_number(self, "num_warmup_steps", low=1, high=10**12, whole=True)
         check_number(self, "start_share", low=0.01, high=0.99)
         check_number(self, "num_jumps", low=1, whole=True, optional=True)

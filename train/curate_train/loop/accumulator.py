@@ -1,5 +1,6 @@
 """One optimizer step from many backward passes."""
 
+import logging
 import math
 from collections.abc import Callable, Iterable
 
@@ -8,6 +9,8 @@ from torch import Tensor, nn
 
 from curate.errors import SettingError
 from curate_train.loop import ranks
+
+log = logging.getLogger("curate")
 
 
 class GradientAccumulator:
@@ -18,10 +21,20 @@ class GradientAccumulator:
     """
 
     def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
+        if not isinstance(parameters, Iterable):
+            raise SettingError(
+                f"GradientAccumulator takes model.parameters(), not {parameters!r:.60}. A step ends whenever you call "
+                "apply_update."
+            )
         self.parameters = [weight for weight in parameters if weight.requires_grad]
         if not self.parameters:
             raise SettingError("Nothing would train: none of the model's parameters requires a gradient.")
         self._narrow = [weight for weight in self.parameters if weight.element_size() < 4]
+        if self._narrow:
+            log.warning(
+                f"Weights in {self._narrow[0].dtype} round small updates away. Hold what trains in FP32, as the "
+                "trainers do, and run the model under torch.autocast."
+            )
         self._sums: dict[nn.Parameter, Tensor] = {}
         self.count = 0.0
         self.reset()

@@ -1,12 +1,15 @@
 """What a run shows of itself: to callbacks while it goes on, and to the caller when it has ended."""
 
+import json
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import numpy as np
+from torch import Tensor, nn
 
+from curate.errors import SettingError
 from curate_train.loop.config import LoopConfig
 
 Record = dict[str, Any]
@@ -41,7 +44,7 @@ class TrainingRun:
         """Draw the curves, in the format that the file's suffix names."""
         from curate_train.reporting.plot import plot_curves
 
-        plot_curves(self.history, self.evaluations, Path(path))
+        plot_curves(self.history, self.evaluations, Path(path).expanduser())
 
 
 class Callback:
@@ -61,3 +64,14 @@ class Callback:
 
     def on_train_end(self, run: TrainingRun) -> None:
         """Also when the run fails or is interrupted."""
+
+
+def make_plain(record: Record, author: Callback) -> None:
+    """Records go into logs and checkpoints as JSON, and callbacks add tensors and NumPy's numbers to them."""
+    for name, value in record.items():
+        if isinstance(value, Tensor | np.ndarray | np.generic):
+            record[name] = value = value.tolist()
+        try:
+            json.dumps(value)
+        except (TypeError, ValueError) as error:
+            raise SettingError(f"{type(author).__name__} recorded {name!r}, which is not JSON ({error}).") from None

@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from curate.errors import CurateError, InputError
+from curate.errors import CurateError, InputError, SettingError
 from curate.settings import check_flags, check_number
 from curate_train.loop import ranks
 from curate_train.loop.storage import PARTIAL, Damaged, read_state, read_summary, remove_state, write_state
@@ -58,7 +58,7 @@ class CheckpointManager:
     def checkpoints(self) -> list[Path]:
         """Oldest first."""
         found = (path for path in self.folder.glob("step-*") if _NAME.fullmatch(path.name) and path.is_dir())
-        return sorted(found, key=lambda path: (len(path.name), path.name))
+        return sorted(found, key=_age)
 
     def best(self) -> Path | None:
         """The earliest of those with the best value of `save_on_best_metric`."""
@@ -87,7 +87,13 @@ class CheckpointManager:
         extra: Any = None,
     ) -> Path | None:
         """Save if `step` is a multiple of the interval, or `metrics` are the best so far."""
-        return self.save(model, step, metrics, optimizer=optimizer, extra=extra) if self.is_due(step, metrics) else None
+        if not self.is_due(step, metrics):
+            return None
+        path, name = self.save(model, step, metrics, optimizer=optimizer, extra=extra), self.save_on_best_metric
+        if name is not None and name not in (metrics or {}) and ranks.rank() == 0 and self.best() is None:
+            given = ", ".join(metrics or {}) or "none"
+            log.warning(f"No checkpoint is the best yet: save_on_best_metric is {name!r}, and the metrics are {given}.")
+        return path
 
     def is_due(self, step: int, metrics: Mapping[str, Any] | None = None) -> bool:
         score = self._score(metrics or {})
@@ -107,6 +113,11 @@ class CheckpointManager:
         figures = {name: float(value) for name, value in (metrics or {}).items() if hasattr(value, "__float__")}
 
         def write() -> None:
+            if (newest := max([path, *self.checkpoints()], key=_age)) != path:
+                raise SettingError(
+                    f"{newest} is later than step {step}, and a restore would take it. Restore it first, move it away, "
+                    "or choose another checkpoint_dir."
+                )
             parts = {"model": _changing(model), "optimizer": optimizer and optimizer.state_dict(), "extra": extra}
             try:
                 for leftover in self.folder.glob(f"{PARTIAL}*"):
@@ -134,26 +145,35 @@ class CheckpointManager:
 
         `check` can refuse it, by raising, before anything is changed.
         """
-        damaged = []
-        for candidate in [Path(path)] if path else reversed(self.checkpoints()):
+        damaged: list[tuple[Path, Damaged]] = []
+        restored = None
+        for candidate in [Path(path).expanduser()] if path else reversed(self.checkpoints()):
             try:
                 parts = read_state(candidate)
+                restored = Restored(candidate, read_summary(candidate)["step"], parts["extra"])
+                break
             except Damaged as error:
                 damaged.append((candidate, error))
-                continue
-            restored = Restored(candidate, read_summary(candidate)["step"], parts["extra"])
-            if check is not None:
-                check(restored)
-            _load(candidate, parts, model, optimizer)
-            ranks.gather(None)
-            for folder, cause in damaged if ranks.rank() == 0 else ():
-                # Out of the way, as it would otherwise count among those that are kept.
-                shutil.rmtree(aside := folder.with_name(f"damaged-{folder.name}"), ignore_errors=True)
-                log.warning(f"{cause}. It is now {folder.rename(aside).name}, and {candidate.name} is used.")
-            return restored
-        if damaged:
-            raise InputError(f"{damaged[0][1]}, and there is no whole checkpoint. Move it away to start afresh.")
-        return None
+        if len(set(seen := ranks.gather(restored and restored.step))) > 1:
+            raise SettingError(
+                f"The ranks find different checkpoints in {self.folder}, of the steps {seen}. They must share it."
+            )
+        if restored is None:
+            if damaged:
+                raise InputError(f"{damaged[0][1]}, and there is no whole checkpoint. Move it away to start afresh.")
+            return None
+        if check is not None:
+            check(restored)
+        _load(restored.path, parts, model, optimizer)
+        for folder, cause in damaged if ranks.rank() == 0 else ():
+            # Out of the way, as it would otherwise count among those that are kept.
+            shutil.rmtree(aside := folder.with_name(f"damaged-{folder.name}"), ignore_errors=True)
+            log.warning(f"{cause}. It is now {folder.rename(aside).name}, and {restored.path.name} is used.")
+        return restored
+
+
+def _age(path: Path) -> tuple[int, str]:
+    return len(path.name), path.name
 
 
 def _changing(model: nn.Module) -> dict[str, Tensor]:

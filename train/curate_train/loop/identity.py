@@ -5,8 +5,10 @@ import fcntl
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from operator import eq
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
 
 from torch import nn
 from torch.optim import Optimizer
@@ -24,6 +26,9 @@ _FREE = {
     *("eval_every_n_steps", "eval_at_start", "early_stopping_patience", "early_stopping_min_delta", "restore_best"),
     *("checkpoint_dir", "save_every_n_steps", "keep_last", "log_dir", "tensorboard", "progress"),
 }
+_DATA = "hash of the data and its order"
+# The optimizer's settings that the config has too, or that only choose an implementation.
+_FREE_IN_OPTIMIZER = {"lr", "weight_decay", "fused", "foreach", "capturable"}
 
 
 def identity(model: nn.Module, config: LoopConfig, optimizer: Optimizer, data: str) -> dict[str, Any]:
@@ -32,15 +37,23 @@ def identity(model: nn.Module, config: LoopConfig, optimizer: Optimizer, data: s
         "trainer": type(config).__name__,
         "optimizer": type(optimizer).__name__,
         "rows in a step": config.batch_size * config.gradient_accumulation_steps * ranks.world_size(),
-        "hash of the data and its order": data[:16],
+        _DATA: data[:16],
         "hash of the frozen weights": sample_digest(w for w in model.parameters() if not w.requires_grad),
         "model": Path(source_of(model) or "").name,
     }
+    own = {name: value for name, value in optimizer.defaults.items() if name not in _FREE_IN_OPTIMIZER}
+    found |= {f"{name} of the optimizer": value for name, value in own.items() if _is_plain(value)}
     for name, adapter in getattr(model, "peft_config", {}).items():
         stable = (field.name for field in dataclasses.fields(adapter) if not field.name.endswith(("version", "path")))
         found |= {f"{setting} of the adapter {name}": getattr(adapter, setting) for setting in stable}
     plain: dict[str, Any] = json.loads(json.dumps(found, default=_plain))
     return plain
+
+
+def _is_plain(value: object) -> bool:
+    return (
+        all(map(_is_plain, value)) if isinstance(value, tuple | list) else isinstance(value, int | float | str | None)
+    )
 
 
 def _plain(value: object) -> object:
@@ -58,6 +71,46 @@ def check_same(path: Path, saved: Mapping[str, Any], now: Mapping[str, Any]) -> 
             f"{path} is of another run: {'; '.join(changes)}. Put that back to continue it, or choose another "
             "checkpoint_dir to start afresh."
         )
+
+
+def check_ranks_agree(own: Mapping[str, Any]) -> None:
+    first, *others = ranks.gather(own)
+    for rank, other in enumerate(others, 1):
+        if first[_DATA] != other[_DATA]:
+            raise SettingError("The ranks have different data or seeds. Give each all of it: they take their own rows.")
+        # Each machine may keep the model under another name.
+        for name in sorted((first.keys() | other.keys()) - {"model"}):
+            if first.get(name) != other.get(name):
+                raise SettingError(
+                    f"The ranks differ: {name} is {first.get(name)!r} on rank 0 and {other.get(name)!r} on rank "
+                    f"{rank}. Give each the same model and settings."
+                )
+
+
+class StartingWeights:
+    """A checkpoint overwrites what trains, and so would turn another model or adapter of the same shapes into its own.
+
+    Some new weights are random, such as a head's. So a start is another only if it shares no matrix with the first.
+    """
+
+    # What a model held before its earlier runs in this process, which it may go on with.
+    _earlier: ClassVar[WeakKeyDictionary[nn.Module, list[list[str]]]] = WeakKeyDictionary()
+
+    def __init__(self, model: nn.Module) -> None:
+        weights = list(model.parameters())
+        trained = [weight for weight in weights if weight.requires_grad]
+        self.digests = [sample_digest([weight])[:8] for weight in [w for w in trained if w.ndim > 1] or trained]
+        self._all_random = len(trained) == len(weights) and source_of(model) is None
+        self._known = self._earlier.setdefault(model, [])
+        self._known.append(self.digests)
+
+    def adopt(self, path: Path, saved: list[str]) -> None:
+        if saved and not self._all_random and not any(any(map(eq, saved, known)) for known in self._known):
+            raise SettingError(
+                f"{path} is of another run: that one started from other weights than this model or adapter has. Start "
+                "from those to continue it (random ones need a seed), or choose another checkpoint_dir."
+            )
+        self.digests = saved
 
 
 @contextmanager

@@ -1,10 +1,13 @@
 """The processes of one run. Without an initialised torch.distributed there is one, and all of this costs nothing."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, distributed
+
+from curate.errors import SettingError
 
 T = TypeVar("T")
 _BUCKET_ELEMENTS = 1 << 24
@@ -16,6 +19,16 @@ def world_size() -> int:
 
 def rank() -> int:
     return distributed.get_rank() if world_size() > 1 else 0
+
+
+def check_joined() -> None:
+    """Otherwise each of a launcher's processes would train alone, on all the data, into the same folder."""
+    launched = os.environ.get("WORLD_SIZE", "")
+    if "RANK" in os.environ and launched.isdigit() and int(launched) > 1 and not distributed.is_initialized():
+        raise SettingError(
+            f"This is one of {launched} processes (WORLD_SIZE), but they are not connected. Call "
+            "torch.distributed.init_process_group() first, or unset WORLD_SIZE to train alone."
+        )
 
 
 def gather(value: T) -> list[T]:

@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from itertools import islice
@@ -12,19 +12,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
-from torch.optim import Optimizer
 
 from curate.errors import CurateError, SettingError
 from curate_train.data.feed import Source, Step
 from curate_train.fused.swap import fused_layers
 from curate_train.loop import ranks
 from curate_train.loop.accumulator import GradientAccumulator
-from curate_train.loop.callbacks import Callback, Record, TrainingRun
+from curate_train.loop.callbacks import Callback, Record, TrainingRun, make_plain
 from curate_train.loop.checkpoints import CheckpointManager, Restored
 from curate_train.loop.config import LoopConfig
 from curate_train.loop.hooks import hooks_in
-from curate_train.loop.identity import check_same, identity, sole_use
+from curate_train.loop.identity import StartingWeights, check_ranks_agree, check_same, identity, sole_use
+from curate_train.loop.optimizer import OptimizerFactory as OptimizerFactory
+from curate_train.loop.optimizer import build_optimizer
 from curate_train.loop.recompute import recomputing
 from curate_train.loop.step import describe_skip, evaluate, take_step
 from curate_train.models.parts import evaluating
@@ -32,7 +32,6 @@ from curate_train.objectives.objective import Objective
 from curate_train.precision.policy import autocast, choose_device, choose_dtype, master_weights
 
 log = logging.getLogger("curate")
-OptimizerFactory = Callable[[list[dict[str, Any]]], Optimizer]
 _NEED_EVAL_DATA = ("eval_every_n_steps", "max_eval_batches", "early_stopping_patience", "restore_best")
 
 
@@ -42,6 +41,7 @@ class Loop:
         self.device = choose_device(config.device, int(os.environ.get("LOCAL_RANK", 0)))
         self.dtype = choose_dtype(config.precision, self.device)
         self.autocast = partial(autocast, self.device, self.dtype)
+        ranks.check_joined()
 
     def _prepare(self, stack: ExitStack, trains: bool = True) -> None:
         """Everything but the move to the device is undone when the stack closes."""
@@ -89,23 +89,25 @@ class Loop:
         config = self.config
         if self.eval_feed is None and (idle := next((name for name in _NEED_EVAL_DATA if getattr(config, name)), None)):
             raise SettingError(f"{idle} needs data to evaluate on: pass eval_data, or data with a validation split.")
-        if len(set(ranks.gather(feed.fingerprint))) > 1:
-            raise SettingError("The ranks have different data or seeds. Give each all of it: they take their own rows.")
         total_steps = config.max_steps or feed.total_steps(config.num_epochs)
         self.run = run = TrainingRun(self.objective.subject, config, total_steps)
         if config.warmup_steps >= run.total_steps:
             _warn(f"The run ends after {run.total_steps} steps, within its warm-up of {config.warmup_steps}.")
         self.feed, self.callbacks = feed, callbacks
         with ExitStack() as stack:
-            self.checkpoints = self._checkpoint_manager(stack)
             self._prepare(stack)
+            self.checkpoints = self._checkpoint_manager(stack)
             self.accumulator = GradientAccumulator(self.model.parameters())
-            ranks.copy_from_first(self.accumulator.parameters)
             self.hooks = hooks_in(self.model)
             rates = {weight: rate for hooks in self.hooks for weight, rate in hooks.learning_rates().items()}
-            self.optimizer = _optimizer(self.accumulator.parameters, rates, config, make_optimizer)
+            self.optimizer = build_optimizer(self.accumulator.parameters, rates, config, make_optimizer)
             self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
             self.identity = identity(run.model, config, self.optimizer, feed.fingerprint) | self.objective.identity()
+            if self.eval_feed is not None:
+                self.identity["hash of the evaluation data"] = self.eval_feed.fingerprint[:16]
+            check_ranks_agree(self.identity | {"number of steps": total_steps})
+            ranks.copy_from_first(self.accumulator.parameters)
+            self.start = StartingWeights(run.model)
             self._resume()
             for hooks in self.hooks:
                 hooks.before_run(total_steps)
@@ -138,6 +140,7 @@ class Loop:
         run = self.run
         extra = {
             "identity": self.identity,
+            "start": self.start.digests,
             "total_steps": run.total_steps,
             "data": self.feed.state_dict(),
             "history": run.history,
@@ -155,6 +158,7 @@ class Loop:
             if not isinstance(found.extra, dict) or "identity" not in found.extra:
                 raise SettingError(f"{found.path} was not saved by a trainer. Choose another checkpoint_dir.")
             check_same(found.path, found.extra["identity"], self.identity)
+            self.start.adopt(found.path, found.extra["start"])
             if found.step > run.total_steps:
                 raise SettingError(f"{found.path} is past this run's last step, {run.total_steps}.")
 
@@ -189,6 +193,7 @@ class Loop:
         with self._usable():
             for callback in self.callbacks:
                 callback.on_step_end(run, record)
+                make_plain(record, callback)
         if self.checkpoints is not None and self.checkpoints.is_due(run.step, record):
             self._save(self.checkpoints)
 
@@ -218,6 +223,7 @@ class Loop:
         with self._usable():
             for callback in self.callbacks:
                 callback.on_evaluate(self.run, figures)
+                make_plain(figures, callback)
         if (name := self.config.best_metric) not in figures:
             raise SettingError(f"best_metric is {name!r}, and an evaluation gives {', '.join(list(figures)[1:])}.")
         return figures
@@ -253,24 +259,6 @@ class Loop:
             if best["step"] == 0 and best[name] is not None:
                 reached = min(run.evaluations[1:], key=self._score)[name]
                 _warn(f"Training did not help: {name} was {best[name]:g} before training, and is {reached:g} at best.")
-
-
-def _optimizer(
-    weights: Sequence[nn.Parameter],
-    rates: Mapping[nn.Parameter, float],
-    config: LoopConfig,
-    make: OptimizerFactory | None,
-) -> Optimizer:
-    """`rates` has the peak rates that are not the run's."""
-    groups = [
-        {"params": chosen, "lr": config.learning_rate if rate is None else rate, "weight_decay": decay}
-        for rate in (None, *sorted(set(rates.values())))
-        for decays, decay in ((True, config.weight_decay), (False, 0.0))
-        if (chosen := [weight for weight in weights if (weight.ndim > 1) == decays and rates.get(weight) == rate])
-    ]
-    if make is not None:
-        return make(groups)
-    return torch.optim.AdamW(groups, betas=(config.adam_beta1, config.adam_beta2), eps=config.adam_epsilon, fused=True)
 
 
 def _warn(message: str) -> None:

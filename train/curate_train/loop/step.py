@@ -76,7 +76,7 @@ def take_step(
     record = totals.means() | dict(step.notes)
     if record["loss"] is not None and not math.isfinite(record["loss"]):
         accumulator.reset()
-        blamed = [origins[int(place)] for origins, terms in seen for place in (~terms.isfinite()).nonzero()]
+        blamed = [origin for origins, terms in seen for origin in _not_finite(origins, terms)]
         return record | {"grad_norm": None, "skipped": "the loss is not finite", "origins": _of_all_ranks(blamed)}
     for penalty in (each.penalty() for each in hooks):
         if penalty is not None:
@@ -100,21 +100,30 @@ def _of_all_ranks(origins: list[str]) -> list[str]:
     return [origin for own in ranks.gather(origins) for origin in own]
 
 
-def describe_skip(record: Record) -> str:
-    origins = record.get("origins", [])
+def _not_finite(origins: Sequence[str], terms: Tensor) -> list[str]:
+    return [origins[int(place)] for place in (~terms.isfinite()).nonzero()]
+
+
+def _on(origins: Sequence[str]) -> str:
     more = f" and {len(origins) - _ORIGINS_SHOWN} more" if len(origins) > _ORIGINS_SHOWN else ""
-    rows = f", on {', '.join(origins[:_ORIGINS_SHOWN])}{more}" if origins else ""
-    return f"Step {record['step']} was not applied: {record['skipped']}{rows}."
+    return f", on {', '.join(origins[:_ORIGINS_SHOWN])}{more}" if origins else ""
+
+
+def describe_skip(record: Record) -> str:
+    return f"Step {record['step']} was not applied: {record['skipped']}{_on(record.get('origins', []))}."
 
 
 @torch.no_grad()
 def evaluate(objective: Objective[Any], steps: Iterable[Step], autocast: Autocast) -> Record:
-    totals = _Totals()
+    totals, blamed = _Totals(), []
     with evaluating(objective.model), autocast():
         for step in steps:
             totals.add_metrics(step.metrics)
             for work in objective.passes(step.micro_batches):
                 totals.tokens += work.tokens
                 if work.count:
-                    totals.add(work, objective.loss(work.data))
+                    totals.add(work, loss := objective.loss(work.data))
+                    blamed += _not_finite(work.origins, loss.by_origin)
+    if (blamed := _of_all_ranks(blamed)) and ranks.rank() == 0:
+        log.warning(f"The held-out loss is not finite{_on(blamed)}.")
     return {f"eval_{name}": value for name, value in totals.means().items()}

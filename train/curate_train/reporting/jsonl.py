@@ -2,6 +2,8 @@
 
 import json
 import math
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 from curate.errors import CurateError
@@ -15,6 +17,8 @@ class MetricsFile(Callback):
 
     def on_train_begin(self, run: TrainingRun) -> None:
         """Written anew from the checkpoint, so that the steps which a kill undid do not stand twice."""
+        if run.resumed_from is None:
+            self._set_aside()
         self._write(so_far(run), "w")
 
     def on_evaluate(self, run: TrainingRun, figures: Record) -> None:
@@ -23,6 +27,13 @@ class MetricsFile(Callback):
 
     def on_step_end(self, run: TrainingRun, record: Record) -> None:
         self._write([record], "a")
+
+    def _set_aside(self) -> None:
+        """A file that is there already is another run's, or the user's."""
+        with suppress(OSError):  # Writing reports it.
+            if self._path.stat().st_size:
+                names = (self._path.with_suffix(f".{number}.jsonl") for number in count(1))
+                self._path.rename(next(name for name in names if not name.exists()))
 
     def _write(self, records: list[Record], mode: str) -> None:
         try:

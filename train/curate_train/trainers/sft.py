@@ -1,8 +1,11 @@
 """Supervised fine-tuning."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from curate.settings import check_number
+from curate_train.data.feed import Feed
+from curate_train.data.lengths import check_lengths
 from curate_train.loop.config import LoopConfig
 from curate_train.objectives.next_token import NextToken
 from curate_train.trainers.trainer import Trainer
@@ -30,3 +33,9 @@ class SFTTrainingPipeline(Trainer[SFTConfig]):
 
     def _objective(self) -> NextToken:
         return NextToken(self.model, self.config.max_seq_length, self.config.pass_tokens)
+
+    def _open(self, data: Any, training: bool, split: str | None = None) -> Feed:
+        feed = super()._open(data, training, split)
+        if self.config.max_seq_length is not None:
+            check_lengths(feed.order.catalog, self.config.max_seq_length)
+        return feed

@@ -1,5 +1,7 @@
 """What the named trainers share: checking their arguments, opening the data, and starting the loop."""
 
+import logging
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -8,16 +10,19 @@ from typing import Any, ClassVar, Generic, TypeVar
 from torch import nn
 
 from curate.errors import SettingError
-from curate_train.data.feed import Feed, Source, has_split, open_feed
+from curate_train.data.feed import Feed, Position, Source, has_split, open_feed
+from curate_train.data.iteration import Batches
 from curate_train.loop import ranks
 from curate_train.loop.callbacks import Callback, Record, TrainingRun
 from curate_train.loop.config import LoopConfig
-from curate_train.loop.run import Loop, OptimizerFactory
+from curate_train.loop.optimizer import OptimizerFactory
+from curate_train.loop.run import Loop
 from curate_train.models.parts import transformer_of
 from curate_train.models.tokenizer import adopt_template, check_vocabulary
 from curate_train.objectives.objective import Objective
 from curate_train.reporting import reporters
 
+log = logging.getLogger("curate")
 Config = TypeVar("Config", bound=LoopConfig)
 _VALIDATION = "validation"
 
@@ -67,6 +72,7 @@ class Trainer(ABC, Generic[Config]):
             feed = stack.enter_context(closing(self._open(data, training=True)))
             if eval_data is None and has_split(data, _VALIDATION):
                 eval_data = data
+            _warn_of_surprises(data, eval_data)
             eval_feed = None if eval_data is None or eval_data is False else self._open(eval_data, training=False)
             self._adopt_template(feed)
             objective = self._objective()
@@ -99,6 +105,14 @@ class Trainer(ABC, Generic[Config]):
         templates = {name: facts["chat_template"] for name, facts in feed.token_facts if "chat_template" in facts}
         if len(set(templates.values())) == 1:
             adopt_template(self.model, next(iter(templates.values())))
+
+
+def _warn_of_surprises(data: Any, eval_data: Any) -> None:
+    is_same = eval_data is data or (isinstance(data, str | os.PathLike) and str(eval_data) == str(data))
+    if is_same and not has_split(data, _VALIDATION):
+        log.warning("eval_data is the training data and has no validation split, so nothing is held out.")
+    if isinstance(data, Batches) and data._position != Position():
+        log.warning("The trainer starts at the loader's first row, and not where a loop has left it.")
 
 
 def _check_optimizer(name: str, optimizer: object, config: LoopConfig) -> None:

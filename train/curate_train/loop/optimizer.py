@@ -1,0 +1,51 @@
+"""The run's optimizer: AdamW, or the user's own on the same parameter groups."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from curate.errors import SettingError
+from curate_train.loop.config import LoopConfig
+
+OptimizerFactory = Callable[[list[dict[str, Any]]], Optimizer]
+
+
+def build_optimizer(
+    weights: Sequence[nn.Parameter],
+    rates: Mapping[nn.Parameter, float],
+    config: LoopConfig,
+    make: OptimizerFactory | None,
+) -> Optimizer:
+    """`rates` has the peak rates that are not the run's."""
+    groups = [
+        {"params": chosen, "lr": config.learning_rate if rate is None else rate, "weight_decay": decay}
+        for rate in (None, *sorted(set(rates.values())))
+        for decays, decay in ((True, config.weight_decay), (False, 0.0))
+        if (chosen := [weight for weight in weights if (weight.ndim > 1) == decays and rates.get(weight) == rate])
+    ]
+    if make is None:
+        betas = (config.adam_beta1, config.adam_beta2)
+        return torch.optim.AdamW(groups, betas=betas, eps=config.adam_epsilon, fused=True)
+    optimizer = make(groups)
+    if not isinstance(optimizer, Optimizer):
+        raise SettingError(f"optimizer must give a torch.optim.Optimizer, and gave a {type(optimizer).__name__}.")
+    _refuse_overruled(optimizer, config)
+    return optimizer
+
+
+def _refuse_overruled(optimizer: Optimizer, config: LoopConfig) -> None:
+    """A group's values win over those given to the constructor, which would be ignored."""
+    arguments = inspect.signature(type(optimizer)).parameters
+    for name, setting in (("lr", "learning_rate"), ("weight_decay", "weight_decay")):
+        if name not in arguments or name not in optimizer.defaults:
+            continue
+        given, used = optimizer.defaults[name], [group[name] for group in optimizer.param_groups]
+        if given not in (arguments[name].default, getattr(config, setting), *used):
+            raise SettingError(
+                f"The optimizer was given {name}={given!r}, which the run's {setting}={getattr(config, setting)!r} "
+                f"would overrule. Set {setting} in the {type(config).__name__}."
+            )
