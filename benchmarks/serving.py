@@ -37,7 +37,7 @@ def write_adapters(root: Path, names: list[str]) -> None:
 
 
 def race(job: str, repeats: int, contestants: dict[str, Callable[[], object]]) -> None:
-    """Prints the median milliseconds of each, after one run to warm up."""
+    """Prints a row with the median milliseconds of each, after one run to warm up."""
     times: dict[str, list[float]] = {name: [] for name in contestants}
     for _ in range(repeats + 1):
         for name, run in contestants.items():
@@ -46,8 +46,8 @@ def race(job: str, repeats: int, contestants: dict[str, Callable[[], object]]) -
             if DEVICE == "cuda":
                 torch.cuda.synchronize()
             times[name].append(1000 * (time.perf_counter() - start))
-    figures = (f"{name} {statistics.median(each[1:]):,.1f}" for name, each in times.items())
-    print(f"{job}: {'; '.join(figures)}", flush=True)
+    for name, each in times.items():
+        print(f"| {job} | {name} | {statistics.median(each[1:]):,.1f} |", flush=True)
 
 
 def swaps(ours: Any, cold: Any, theirs: Any, root: Path, names: list[str], repeats: int) -> None:
@@ -95,6 +95,7 @@ def mixed_batches(ours: Any, theirs: Any, names: list[str], repeats: int, tokens
     )
     apart, moved = (float((each - other).norm() / other.norm()) for each in (mine, base))
     print(f"Relative distance from peft's logits: curate {apart:.4f}; no adapter {moved:.4f}")
+    print("\n| Job | By | Median ms |\n|---|---|---|")
     for count in sorted({1, min(4, len(names)), len(names)}):
         rows = [names[row % count] for row in range(len(names))]
         for job, method, inputs in (
@@ -130,7 +131,7 @@ def main() -> None:
         )
         for name in names[1:]:
             theirs.load_adapter(root / name, name, autocast_adapter_dtype=False)
-        print(f"{describe_machine()}, {ours.dtype}, peft {peft.__version__}. Median milliseconds.")
+        print(f"{describe_machine()}, {ours.dtype}, peft {peft.__version__}.")
         mixed_batches(ours, theirs.eval(), names, given.repeats, given.tokens)
         swaps(ours, cold, theirs, root, names, 4 * given.repeats)
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from curate.errors import InputError, SettingError
-from curate_train import AdapterWeights, LoraAdapterCache, LoraConfig, PeftModel, save_model
+from curate_train import AdapterWeights, LoftQConfig, LoraAdapterCache, LoraConfig, PeftModel, save_model
 from tiny_llms import VOCAB, assert_identical, llm, trainable, weights, with_lora
 
 IDS = torch.randint(VOCAB, (3, 4), generator=torch.Generator().manual_seed(0))
@@ -69,6 +69,7 @@ def test_it_evicts_as_a_plain_list_does():
         (lambda cache: cache.put("m", "a", "no/such/folder"), InputError, "not an adapter's folder"),
         (lambda _: AdapterWeights({"weight": [0.0]}, LoraConfig()), SettingError, "a dict of tensors"),
         (lambda _: AdapterWeights({}, {"r": 8}), SettingError, "needs settings"),
+        (lambda _: AdapterWeights({}, LoftQConfig()), SettingError, "as its folder"),
         (lambda cache: cache.attach("a name", "m"), SettingError, "takes a torch module"),
         (lambda cache: cache.attach(tuned(), "m"), SettingError, "Attach its base model"),
     ],
@@ -187,7 +188,7 @@ def test_an_adapter_that_does_not_fit_fails_its_own_requests_only(source, messag
     cache, good = LoraAdapterCache(), with_lora(llm(attention_bias=True).eval())
     cache.put("m", "good", good)
     cache.put("m", "bad", source())
-    served = cache.attach(llm(attention_bias=True), "m")
+    served = cache.attach(llm(attention_bias=True), "m", check_base=False)
     for _ in range(2):
         with pytest.raises(InputError, match=f"does not fit this model: .*{message}"):
             served(IDS, adapter_names="bad")

@@ -199,7 +199,7 @@ def test_trained_biases_never_reach_another_adapters_rows():
     assert_close(model(ids, adapter_names="biased").logits, model(ids).logits)
     for active, names in [("biased", ["wide", None]), ("biased", ["biased", None]), ("wide", ["biased"] * 2)]:
         model.set_active_adapter(active)
-        with pytest.raises(SettingError, match="'biased' trains the model's biases"):
+        with pytest.raises(SettingError, match="'biased' trains biases"):
             model(ids, adapter_names=names)
     assert_rows_as_alone(model, ["narrow", None], ids)
 

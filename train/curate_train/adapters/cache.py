@@ -84,10 +84,13 @@ class LoraAdapterCache:
             for key in [*self._held, *self._loading]:
                 self._drop(key)
 
-    def attach(self, model: nn.Module, model_id: str) -> ServedModel:
-        """`model`, taking in each call the adapters of `model_id` that `adapter_names` asks for."""
+    def attach(self, model: nn.Module, model_id: str, *, check_base: bool = True) -> ServedModel:
+        """`model`, taking in each call the adapters of `model_id` that `adapter_names` asks for.
+
+        `check_base=False` lets in those that were made for another model, if the shapes fit.
+        """
         _key(model_id, "any")
-        return ServedModel(model, lambda name: self.get(model_id, name))
+        return ServedModel(model, lambda name: self.get(model_id, name), check_base)
 
     @property
     def stats(self) -> CacheStats:

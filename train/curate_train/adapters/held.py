@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from curate.errors import InputError, SettingError
-from curate_train.adapters import files
+from curate_train.adapters import base_check, files
 from curate_train.adapters.config import PeftConfig, Saved
+from curate_train.adapters.loftq import LoftQConfig
 from curate_train.adapters.model import PeftModel
+from curate_train.adapters.virtual import VirtualTokenConfig
 
 
 class AdapterWeights(Mapping[str, Tensor]):
@@ -31,6 +33,11 @@ class AdapterWeights(Mapping[str, Tensor]):
             raise SettingError(f"An adapter needs settings such as curate_train.LoraConfig(), not {type(config)}.")
         if not isinstance(tensors, Mapping) or not all(isinstance(each, Tensor) for each in tensors.values()):
             raise SettingError("AdapterWeights takes a dict of tensors, by their keys in peft's files.")
+        if isinstance(config := config.resolved(), LoftQConfig):
+            raise SettingError("Give a LoftQ adapter as its folder, which says what quantised base it belongs to.")
+        if isinstance(config, VirtualTokenConfig):
+            # The tensor holds the finished numbers, so no encoder or text is needed.
+            config = config.from_peft(config.to_peft(), modules_to_save=config.modules_to_save)
         self._config: PeftConfig | None = config
         self._hold(Saved({}, dict(tensors), {}), "The dict of tensors")
 
@@ -53,6 +60,10 @@ class AdapterWeights(Mapping[str, Tensor]):
         own = self._saved
         saved = Saved(copy.deepcopy(own.options), dict(own.tensors), copy.deepcopy(own.notes))
         return (self._config or files.config_of(saved, model, Path(self._origin))).resolved(), saved
+
+    def _base(self) -> str:
+        """All that it says of the model that it was made for."""
+        return repr((self._saved.options.get("base_model_name_or_path"), self._saved.notes.get(base_check.NOTE)))
 
     def _misfit(self, why: str) -> InputError:
         base = self._saved.options.get("base_model_name_or_path") or "a model with no name"

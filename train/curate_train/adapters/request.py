@@ -55,6 +55,9 @@ class Request:
         trains = self._model.training and torch.is_grad_enabled()
         if trains and any(vars(each).get("gradient_checkpointing") for each in self._model.modules()):
             raise SettingError("adapter_names needs model.eval() while transformers' gradient checkpointing is on.")
+        for choice in self._choices:
+            if choice.companion is not None:
+                choice.companion.before_call()
         with following(self.route(repeated=False)):
             return (self._choices[0].companion or Companion()).call(self._model, *arguments, **keywords)
 

@@ -134,19 +134,14 @@ class Route:
 
 
 def simplest(part: "Adapter | Factors", base: nn.Module) -> "Adapter | Factors":
-    """The adapter's factors, if at present it only adds a low-rank term to `base`."""
-    if isinstance(part, Factors) or (projection := part.projection(base)) is None:
+    """The adapter's factors, if at present it only adds a low-rank term to `base`.
+
+    Not those of VeRA and LoHa: they are many times the adapter's size, and all other rows would be padded to them.
+    """
+    if isinstance(part, Factors) or not hasattr(part, "lora_A") or (projection := part.projection(base)) is None:
         return part
     return Factors(projection.down, projection.up, projection.scale)
 
 
 def _refuse(path: str, why: str) -> NoReturn:
     raise SettingError(f"Rows cannot have different adapters on {path}: {why}. Give each adapter a batch of its own.")
-
-
-@contextmanager
-def per_row(model: Any, names: Sequence[str | None]) -> Iterator[None]:
-    from curate_train.adapters.request import request_of
-
-    with following(request_of(model, names).route(repeated=True)):
-        yield

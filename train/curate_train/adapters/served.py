@@ -5,14 +5,17 @@ The model holds no adapter. A request takes its own along, so a swap copies noth
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
-from curate.errors import SettingError
+from curate.errors import InputError, SettingError
+from curate_train.adapters import base_check
 from curate_train.adapters.config import PeftConfig
+from curate_train.adapters.fitting import fit, unwrapped
 from curate_train.adapters.held import AdapterWeights
 from curate_train.adapters.layer import AdaptedLayer, Adapter
 from curate_train.adapters.lora import LoraLayer
@@ -20,10 +23,9 @@ from curate_train.adapters.request import Choice, Request
 from curate_train.adapters.routing import simplest
 from curate_train.adapters.saving import PREFIX
 from curate_train.adapters.tiles import Factors
-from curate_train.models.weights import copy_or_mismatch
 
 Names = str | AdapterWeights | Sequence[str | AdapterWeights | None] | None
-_MOST_PATTERNS = 64
+_MOST_REMEMBERED = 64
 
 
 class _Pattern(NamedTuple):
@@ -36,7 +38,7 @@ class _Pattern(NamedTuple):
 class ServedModel(nn.Module):
     """What `LoraAdapterCache.attach` returns. It is called like the model, from any number of threads."""
 
-    def __init__(self, model: nn.Module, find: Callable[[str], AdapterWeights]) -> None:
+    def __init__(self, model: nn.Module, find: Callable[[str], AdapterWeights], check_base: bool) -> None:
         super().__init__()
         if not isinstance(model, nn.Module):
             raise SettingError(f"attach takes a torch module, not {model!r}. load_model(name) gives one.")
@@ -47,10 +49,11 @@ class ServedModel(nn.Module):
         self.eval()
         # By this name PeftModel, save_model and a second `attach` know that the layers are not plain.
         vars(model)["peft_config"] = {}
-        self._find, self._lock = find, threading.Lock()
+        self._find, self._checks_base, self._lock = find, check_base, threading.Lock()
         self._paths: dict[AdaptedLayer, str] = {}
         self._layers: dict[str, AdaptedLayer] = {}
-        self._patterns: dict[PeftConfig, _Pattern] = {}
+        self._patterns: dict[str, _Pattern] = {}
+        self._known_bases: set[str] = set()
         # An entry lasts as long as the cache, or a request, holds the weights.
         self._ready: WeakKeyDictionary[AdapterWeights, Choice] = WeakKeyDictionary()
         self._is_attached = True
@@ -93,8 +96,10 @@ class ServedModel(nn.Module):
             return self._ready[weights]
 
     def _prepared(self, weights: AdapterWeights) -> Choice:
+        self._check_base(weights)
         config, saved = weights._opened(self.wrapped)
-        tensors, pattern = saved.tensors, self._patterns.get(config)
+        # Not the settings themselves, which are equal whatever the order of their patterns. The first match counts.
+        tensors, pattern = saved.tensors, self._patterns.get(repr(config))
         if pattern is None or pattern.shapes != {key: tensor.shape for key, tensor in tensors.items()}:
             return self._built(weights, config, tensors)
         parts = {}
@@ -103,45 +108,44 @@ class ServedModel(nn.Module):
             parts[path] = Factors(tensors[down].to(device), tensors[up].to(device), scale)
         return Choice(parts)
 
-    def _built(self, weights: AdapterWeights, config: PeftConfig, tensors: dict[str, Tensor]) -> Choice:
-        model, shapes = self.wrapped, {key: tensor.shape for key, tensor in tensors.items()}
+    def _check_base(self, weights: AdapterWeights) -> None:
+        """The model is frozen, so each description of a base is compared with it once."""
+        if not self._checks_base or (description := weights._base()) in self._known_bases:
+            return
         try:
-            adapters = config.adapters_for(model)
-            if config.trained_biases(model, list(adapters)):
-                raise SettingError("it trains the model's biases, which all requests share. Load it as a PeftModel")
-            companion = config.companion_for(model, adapters)
+            base_check.check_base(weights._saved, self.wrapped, {}, Path(weights._origin))
+        except InputError as error:
+            raise InputError(f"{error} With a cache, pass it to attach.") from error
+        if len(self._known_bases) >= _MOST_REMEMBERED:
+            self._known_bases.clear()
+        self._known_bases.add(description)
+
+    def _built(self, weights: AdapterWeights, config: PeftConfig, tensors: dict[str, Tensor]) -> Choice:
+        try:
+            adapters, companion, own = fit(config, self.wrapped, tensors)
         except SettingError as error:
             raise weights._misfit(str(error).rstrip(".")) from error
-        bases = {path: _unwrapped(model.get_submodule(path)) for path in adapters}
-        own = {f"{PREFIX}{path}.{key}": own for path, each in adapters.items() for key, own in each.stored().items()}
-        own |= companion.stored() if companion else {}
-        if mismatch := _other_base(config, bases, tensors) or copy_or_mismatch(tensors, own):
-            raise weights._misfit(mismatch)
-        for key, tensor in own.items():
-            # One copy serves the cache and the model.
-            if tensor.is_cpu and tensor.dtype == tensors[key].dtype:
-                tensor.data = tensors[key]
         if companion is not None:
-            companion.to(_device_of(model)).eval().requires_grad_(False)
+            companion.to(_device_of(self.wrapped)).eval().requires_grad_(False)
+        parts = {}
         for path, adapter in adapters.items():
-            adapter.to(_device_of(bases[path])).eval().requires_grad_(False)
-            self._open(path, bases[path])
-        parts = {path: simplest(adapter, bases[path]) for path, adapter in adapters.items()}
-        if companion is None and shapes.keys() == own.keys():
-            self._remember(config, adapters, parts, shapes)
+            self._open(path, base := unwrapped(self.wrapped.get_submodule(path)))
+            parts[path] = simplest(adapter.to(_device_of(base)).eval().requires_grad_(False), base)
+        if companion is None and tensors.keys() == own.keys():
+            self._remember(config, adapters, parts, {key: tensor.shape for key, tensor in tensors.items()})
         return Choice(parts, companion)
 
     def _remember(
         self, config: PeftConfig, adapters: Mapping[str, Adapter], parts: Mapping[str, Any], shapes: dict[str, Any]
     ) -> None:
         if all(type(adapters[path]) is LoraLayer and isinstance(part, Factors) for path, part in parts.items()):
-            if len(self._patterns) >= _MOST_PATTERNS:
+            if len(self._patterns) >= _MOST_REMEMBERED:
                 self._patterns.clear()
             factors = {
                 path: (f"{PREFIX}{path}.lora_A.weight", f"{PREFIX}{path}.lora_B.weight", part.scale)
                 for path, part in parts.items()
             }
-            self._patterns[config] = _Pattern(shapes, factors)
+            self._patterns[repr(config)] = _Pattern(shapes, factors)
 
     def _open(self, path: str, base: nn.Module) -> None:
         """Requests may be running: for them, the wrapper computes what the layer did."""
@@ -152,21 +156,8 @@ class ServedModel(nn.Module):
 
     def _place(self, path: str, module: nn.Module) -> None:
         parent, _, name = path.rpartition(".")
-        _unwrapped(self.wrapped.get_submodule(parent))._modules[name] = module
-
-
-def _unwrapped(module: nn.Module) -> nn.Module:
-    return module.base_layer if isinstance(module, AdaptedLayer) else module
+        unwrapped(self.wrapped.get_submodule(parent))._modules[name] = module
 
 
 def _device_of(module: nn.Module) -> torch.device:
     return next(module.parameters()).device
-
-
-def _other_base(config: PeftConfig, bases: Mapping[str, Any], tensors: dict[str, Tensor]) -> str | None:
-    for path, base in bases.items():
-        if (theirs := tensors.pop(key := f"{PREFIX}{path}.base_layer.weight", None)) is not None:
-            ours = base.weight.detach().cpu().float()
-            if ours.shape != theirs.shape or not torch.allclose(ours, theirs.float(), rtol=2**-7, atol=1e-6):
-                return f"{key} differs from the model's own"
-    return None
