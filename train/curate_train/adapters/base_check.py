@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from curate.errors import InputError
 from curate_train.adapters.config import Saved
 from curate_train.adapters.targets import plain_modules
-from curate_train.models.tokenizer import source_of
+from curate_train.models.parts import find_transformer
+from curate_train.models.tokenizer import source_of, tokenizer_of
 
 NOTE = "base_sample"
 _VALUES = 8
@@ -33,6 +34,13 @@ def base_weights(model: nn.Module, originals: Mapping[str, Tensor]) -> dict[str,
         if weight is not None and weight.is_floating_point() and weight.numel() and not weight.is_meta
     }
     return {path: originals.get(path, weight) for path, weight in weights.items()}
+
+
+def forget_source(model: nn.Module) -> None:
+    """Once its weights have changed, no adapter that is saved from it may name the model that it was loaded from."""
+    if (transformer := find_transformer(model)) is not None:
+        tokenizer_of(model)  # It can be found only by that name.
+        transformer.name_or_path = transformer.config.name_or_path = ""
 
 
 def is_close(ours: Tensor, theirs: Tensor) -> Tensor:

@@ -138,6 +138,8 @@ def _are_names(value: object) -> bool:
 
 def check_targets(owner: object, name: str) -> None:
     if isinstance(targets := getattr(owner, name), str):
+        if re.fullmatch(r"\[?[\w. -]+(,[\w. -]*)+\]?", targets):
+            refuse(owner, name, 'a list where it has several names, such as ["q_proj", "v_proj"]')
         try:
             re.compile(targets)
         except re.error as error:

@@ -54,10 +54,21 @@ def write_adapter(folder: Path, saved: Saved) -> None:
     save_file(
         on_host, weights, {"format": "pt", _VERSION_KEY: str(FORMAT_VERSION), _NOTES_KEY: json.dumps(saved.notes)}
     )
-    # Only the outer keys are sorted: within a pattern, the first match counts.
-    config.write_text(json.dumps(dict(sorted(saved.options.items())), indent=2) + "\n")
+    _write_options(config, saved.options)
     weights.replace(folder / WEIGHTS)
     config.replace(folder / CONFIG)
+
+
+def _write_options(path: Path, options: dict[str, Any]) -> None:
+    # Only the outer keys are sorted: within a pattern, the first match counts.
+    path.write_text(json.dumps(dict(sorted(options.items())), indent=2) + "\n")
+
+
+def relocate(folder: Path, destination: Path) -> None:
+    """Before a folder is moved. If it holds its own base, peft finds that by its absolute path."""
+    options = read_options(folder)
+    if (base := Path(options["base_model_name_or_path"] or "")).parent == folder.absolute():
+        _write_options(folder / CONFIG, options | {"base_model_name_or_path": str(destination.absolute() / base.name)})
 
 
 def read_options(folder: Path) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -62,6 +63,14 @@ class Adapter(nn.Module, ABC):
 
     def merged_bias(self, bias: Tensor) -> Tensor:
         return bias
+
+    @torch.no_grad()
+    def merge_weights(self, base: Any) -> nn.Module:
+        """A plain layer that computes what this adapter on `base` does. `base` is changed, unless it is quantised."""
+        weight = self.merged(matrix(base).float())
+        if base.bias is not None:
+            base.bias = nn.Parameter(self.merged_bias(base.bias.float()).to(base.bias.dtype))
+        return with_weight(base, weight)
 
     @abstractmethod
     def stored(self) -> dict[str, Tensor]:

@@ -2,16 +2,17 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import nn
 
-from curate_train.adapters.layer import AdaptedLayer, Adapter, matrix, with_weight
+from curate_train.adapters.layer import AdaptedLayer, Adapter, matrix
 from curate_train.models.parts import find_transformer
 
+_TOLERATED_LOSS = 0.02
 
-def convert(model: nn.Module, dtype: torch.dtype) -> None:
+
+def _convert(model: nn.Module, dtype: torch.dtype) -> None:
     """The adapters keep their digits until they are merged."""
     kept = {weight for each in model.modules() if isinstance(each, Adapter) for weight in each.parameters()}
     for weight in model.parameters():
@@ -19,13 +20,32 @@ def convert(model: nn.Module, dtype: torch.dtype) -> None:
             weight.data = weight.data.to(dtype)
 
 
-@torch.no_grad()
-def merge(layers: Mapping[str, AdaptedLayer], adapters: Mapping[str, Adapter]) -> None:
+def merge(
+    model: nn.Module, layers: Mapping[str, AdaptedLayer], adapters: Mapping[str, Adapter], dtype: torch.dtype | None
+) -> None:
+    if dtype is None and (lost := _share_rounded_away(layers, adapters)) > _TOLERATED_LOSS:
+        logging.getLogger("curate").warning(
+            f"The merged model is in FP32, as its own format would round away {lost:.0%} of the adapter's change. To "
+            "keep that format all the same, name it as dtype."
+        )
+        dtype = torch.float32
+    if dtype is not None:
+        _convert(model, dtype)
     for path, adapter in adapters.items():
-        base: Any = layers[path].base_layer
-        if base.bias is not None:
-            base.bias = nn.Parameter(adapter.merged_bias(base.bias.float()).to(base.bias.dtype))
-        layers[path].base_layer = with_weight(base, adapter.merged(matrix(base).float()))
+        layers[path].base_layer = adapter.merge_weights(layers[path].base_layer)
+
+
+@torch.no_grad()
+def _share_rounded_away(layers: Mapping[str, AdaptedLayer], adapters: Mapping[str, Adapter]) -> float:
+    """Along the change itself: what is under half a digit vanishes, while the rounding of the rest is only noise."""
+    lost = whole = 0.0
+    for path, adapter in adapters.items():
+        if (weight := matrix(layers[path].base_layer)).itemsize < 4 and not weight.is_meta:
+            merged = adapter.merged(weight.float())
+            change = merged - weight
+            lost += float(((merged - merged.to(weight.dtype)) * change).sum())
+            whole += float(change.square().sum())
+    return lost / whole if whole else 0.0
 
 
 def record_untying(model: nn.Module) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from curate.errors import InputError, SettingError
-from curate_train.adapters import base_check, files, merging, saving
+from curate_train.adapters import base_check, changed_weights, files, merging, saving
 from curate_train.adapters.companion import Companion
 from curate_train.adapters.config import PeftConfig, Saved
 from curate_train.adapters.dylora import RankChoice
@@ -20,6 +20,7 @@ from curate_train.adapters.own_weights import OwnWeights, whole_modules
 from curate_train.adapters.request import request_of
 from curate_train.adapters.targets import classifier_heads
 from curate_train.loop.hooks import StepHooks
+from curate_train.models.quantized import dequantize_model
 
 DEFAULT = "default"
 Names = str | Sequence[str | None] | None
@@ -43,7 +44,10 @@ class PeftModel(nn.Module):
         self.active_adapter: str | None = None
         self._layers: dict[str, AdaptedLayer] = {}
         self._was_frozen = {path for path, weight in model.named_parameters() if not weight.requires_grad}
+        self._first_vocabulary = changed_weights.vocabulary_of(model)
+        self._unfrozen: set[str] = set()
         self.add_adapter(name, config)
+        self.requires_grad_(False)
         self.set_active_adapter(name)
 
     @classmethod
@@ -54,12 +58,15 @@ class PeftModel(nn.Module):
 
         `check_base=False` lets it go on another model than it was made for, if the shapes fit.
         """
-        saved = files.read_adapter(Path(folder))
+        saved = files.read_adapter(folder := Path(folder).expanduser())
         if check_base:
-            base_check.check_base(saved, model, {}, Path(folder))
-        adapted = cls(model, files.config_of(saved, model, Path(folder)), name)
+            base_check.check_base(saved, model, {}, folder)
+        config, vocabulary = files.config_of(saved, model, folder), changed_weights.vocabulary_of(model)
+        changed_weights.resize_for(saved, model)
+        adapted = cls(model, config, name)
+        adapted._first_vocabulary = vocabulary
         try:
-            adapted._fill(name, saved, Path(folder))
+            adapted._fill(name, saved, folder)
         except InputError:
             adapted._unload()
             raise
@@ -93,6 +100,20 @@ class PeftModel(nn.Module):
             if name == "wrapped" or name.startswith("__"):
                 raise
             return getattr(self.wrapped, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """What is read from the model, such as its tokenizer or its head, is set there too."""
+        is_built = "_unfrozen" in vars(self)
+        if is_built and name not in vars(self) and name not in self._modules and not hasattr(type(self), name):
+            setattr(self.wrapped, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name in vars(self) or name in self._modules:
+            super().__delattr__(name)
+        else:
+            delattr(self.wrapped, name)
 
     def add_adapter(self, name: str, config: PeftConfig) -> None:
         """The active adapter stays active."""
@@ -128,6 +149,7 @@ class PeftModel(nn.Module):
     def delete_adapter(self, name: str) -> None:
         """If it was the active one, none is active afterwards, and the model computes what the base model does."""
         if self._check_name(name) == self.active_adapter:
+            self._note_unfrozen()
             self._switch(None)
             self.requires_grad_(False)
         self._remove(name)
@@ -142,12 +164,19 @@ class PeftModel(nn.Module):
     def set_active_adapter(self, name: str) -> None:
         """Only the active adapter runs and trains."""
         self._check_name(name)
+        self._note_unfrozen()
         self._switch(name)
         self.requires_grad_(False)
         for part in filter(None, [*self._adapters(name).values(), self.companion]):
             part.requires_grad_(True)
         for weight in self.own_weights.of(name).values():
             weight.requires_grad_(True)
+
+    def _note_unfrozen(self) -> set[str]:
+        """The paths of the base model's weights that have been seen unfrozen, and so may have changed."""
+        weights = base_check.base_weights(self.wrapped, self.own_weights.originals)
+        self._unfrozen |= {path for path, weight in weights.items() if weight.requires_grad}
+        return self._unfrozen & weights.keys()
 
     def set_serving_rank(self, rank: int, name: str | None = None) -> None:
         """The rank at which the active DyLoRA adapter, or the named one, runs, merges and is saved."""
@@ -191,6 +220,11 @@ class PeftModel(nn.Module):
     def step_hooks(self) -> StepHooks:
         """What the active adapter does around each optimizer step. The trainers call these, as should your own loop."""
         trains = any(weight.requires_grad for weight in self.parameters())
+        if trains and not self.peft_config:
+            raise SettingError(
+                "This PeftModel was merged, and has no adapter to train. Use the model that merge_and_unload returned."
+            )
+        self._note_unfrozen()
         return self.companion if trains and self.companion is not None else StepHooks()
 
     def get_trainable_parameter_count(self) -> int:
@@ -210,14 +244,15 @@ class PeftModel(nn.Module):
 
     def save_adapters(self, folder: str | os.PathLike[str], name: str | None = None) -> None:
         """Write the active adapter, or the named one, as a folder that peft loads, with the model's tokenizer."""
-        saving.save(self, self._check_name(name or self.active_adapter), Path(folder))
+        saving.save(self, self._check_name(name or self.active_adapter), Path(folder).expanduser())
 
     def load_adapters(
         self, folder: str | os.PathLike[str], name: str | None = None, *, check_base: bool = True
     ) -> None:
         """Load a saved adapter in the place of the active one, or under `name`. Its saved settings come with it."""
         name = name or self._check_name(self.active_adapter)
-        self._load(name, files.read_adapter(Path(folder)), Path(folder), check_base)
+        folder = Path(folder).expanduser()
+        self._load(name, files.read_adapter(folder), folder, check_base)
 
     def _load(self, name: str, saved: Saved, folder: Path, check_base: bool = True) -> None:
         _check_new_name(name)
@@ -259,18 +294,21 @@ class PeftModel(nn.Module):
     def merge_and_unload(self, dtype: torch.dtype | None = None) -> Any:
         """The plain model, with the active adapter in its weights. This wrapper is of no use afterwards.
 
-        The sums are rounded to the weights' format. `dtype=torch.float32` widens the model first, and loses nothing.
+        The model comes in `dtype`. By default it keeps its own, unless that would round much of the adapter's change
+        away: then it is widened to FP32, with a warning. A quantised base is unpacked.
         """
         if not (config := self.peft_config[self._check_name(self.active_adapter)]).mergeable:
             raise SettingError(
                 f"An adapter of {type(config).__name__} cannot be merged: no weights of the base model compute what "
                 "it does. Use save_adapters(folder), and load that beside the base model."
             )
-        if dtype is not None:
-            merging.convert(self.wrapped, dtype)
-        merging.merge(self._layers, self._adapters(self._check_name(self.active_adapter)))
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise SettingError(f"merge_and_unload: dtype must be None or one such as torch.float32, not {dtype!r}.")
+        merging.merge(self.wrapped, self._layers, self._adapters(self._check_name(self.active_adapter)), dtype)
         model = self._unload()
+        dequantize_model(model)
         merging.record_untying(model)
+        base_check.forget_source(model)
         return model
 
     def _unload(self) -> nn.Module:
@@ -278,7 +316,7 @@ class PeftModel(nn.Module):
             self.wrapped.set_submodule(path, layer.base_layer)
         for path, weight in self.wrapped.named_parameters():
             weight.requires_grad_(weight.is_floating_point() and path not in self._was_frozen)
-        self._layers, self.peft_config, self.active_adapter = {}, {}, None
+        self._layers, self.peft_config, self.active_adapter, self._unfrozen = {}, {}, None, set()
         self.companions, self.own_weights = nn.ModuleDict(), OwnWeights()
         return self.wrapped
 

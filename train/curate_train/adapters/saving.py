@@ -3,12 +3,15 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from safetensors import SafetensorError
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from curate_train.adapters import base_check, files
+from curate.errors import CurateError, SettingError
+from curate_train.adapters import base_check, changed_weights, files
 from curate_train.adapters.config import Saved
 from curate_train.adapters.targets import matches, plain_modules, task_of
+from curate_train.models.quantized import quantization_notes
 from curate_train.models.tokenizer import save_tokenizer, source_of
 from curate_train.models.weights import copy_or_mismatch
 
@@ -30,10 +33,27 @@ def stored(model: "PeftModel", name: str) -> dict[str, Tensor]:
 
 
 def save(model: "PeftModel", name: str, folder: Path) -> None:
-    config = model.peft_config[name]
+    if (folder / "config.json").exists():
+        raise SettingError(
+            f"{folder} holds a model, and transformers would add this adapter to it whenever it loads that. Give the "
+            "adapter a folder of its own."
+        )
+    saved = _exported(model, name)
+    try:
+        model.peft_config[name].finish_export(saved, model, name, folder)
+        files.write_adapter(folder, saved)
+        save_tokenizer(model, folder)
+    except (OSError, SafetensorError) as error:
+        raise CurateError(f"{folder} could not be written ({error}).") from error
+
+
+def _exported(model: "PeftModel", name: str) -> Saved:
+    config, resized = model.peft_config[name], changed_weights.is_resized(model)
+    changed = changed_weights.changed_modules(model, name, resized)
+    whole = [*config.modules_to_save, *changed]
     options: dict[str, Any] = {
         "base_model_name_or_path": source_of(model.wrapped),
-        "task_type": task_of(model.wrapped, config.modules_to_save),
+        "task_type": task_of(model.wrapped, whole),
         "inference_mode": True,
     }
     if paths := list(model._adapters(name)):
@@ -41,15 +61,17 @@ def save(model: "PeftModel", name: str, folder: Path) -> None:
         is_exact = {path for path, _ in plain_modules(model.wrapped) if matches(path, short)} == set(paths)
         options["target_modules"] = short if is_exact else paths
         options["fan_in_fan_out"] = any(isinstance(model._layers[path].base_layer, Conv1D) for path in paths)
-    if config.modules_to_save:
-        options["modules_to_save"] = list(config.modules_to_save)
+    if whole:
+        options["modules_to_save"] = whole
+    extra = {path: weight for weights in changed.values() for path, weight in weights.items()}
     weights = base_check.base_weights(model.wrapped, model.own_weights.originals)
-    used = {path: weight for path, weight in weights.items() if path not in model.own_weights.of(name)}
-    notes = {"method": str(config.peft_type), base_check.NOTE: base_check.describe(used)}
-    saved = Saved(options | config.to_peft(), stored(model, name), notes)
-    config.finish_export(saved, model, name, folder)
-    files.write_adapter(folder, saved)
-    save_tokenizer(model, folder)
+    replaced = model.own_weights.of(name).keys() | extra.keys()
+    used = {path: weight for path, weight in weights.items() if path not in replaced}
+    notes = {"method": str(config.peft_type), base_check.NOTE: base_check.describe(used)} | quantization_notes(model)
+    if resized:
+        notes[changed_weights.VOCABULARY] = changed_weights.vocabulary_of(model)
+    tensors = stored(model, name) | {PREFIX + path: weight for path, weight in extra.items()}
+    return Saved(options | config.to_peft(), tensors, notes)
 
 
 def fill(model: "PeftModel", name: str, saved: Saved) -> str | None:

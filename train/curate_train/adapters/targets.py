@@ -11,6 +11,7 @@ from curate_train.models.parts import find_transformer
 
 Targets = str | Sequence[str]
 ALL_LINEAR = "all-linear"
+_STRING_RULE = 'A string is a regular expression for the whole path, and names go in a list, such as ["q_proj"]'
 # The query and value projections, or the one that holds them, as families of models name them.
 _USUAL = (
     ("q_proj", "v_proj"),
@@ -85,9 +86,7 @@ def find_targets(model: nn.Module, targets: Targets) -> dict[str, nn.Module]:
         raise SettingError(f"There are no usual target_modules for {type(model).__name__}, so name them. {advice}")
     for target in [targets] if isinstance(targets, str) else [[name] for name in targets]:
         if not any(matches(path, target) for path in modules):
-            rule = (
-                "A string is a regular expression for the whole path" if isinstance(target, str) else "Names are exact"
-            )
+            rule = _STRING_RULE if isinstance(target, str) else "Names are exact"
             raise SettingError(f"target_modules: nothing matches {target!r}. {rule}. {advice}")
     found = {path: module for path, module in modules.items() if matches(path, targets)}
     if other := next((path for path in found if path not in linear), None):
