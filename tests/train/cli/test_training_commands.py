@@ -14,8 +14,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from curate.cli import main as curate_main
-from curate_train import LoraConfig, SFTConfig
+from curate_train import LoraConfig, PeftType, SFTConfig, load_model
 from curate_train.cli import output
+from curate_train.models.quantized import quantized_layers
 from curate_train.reporting.jsonl import MetricsFile
 
 OUT = Path("runs/sft")
@@ -48,6 +49,29 @@ def test_lora_on_all_linear_layers_learns_and_its_results_load_elsewhere(sft, ba
     assert not torch.equal(longer, adapted)
 
 
+@pytest.mark.parametrize("method", sorted(set(PeftType) - {PeftType.LORA}))
+def test_every_method_learns_and_its_settings_file_leads_to_the_same_result(method, sft, cli):
+    own = {"adalora": ["--adapter.total-steps", 4], "qlora": ["--adapter.double-quant", "false"]}.get(method, [])
+    sft("--method", method, "--max-grad-norm", "null", "--max-eval-batches", 1, *own)
+    assert held_out(OUT)[-1] < held_out(OUT)[0]
+    config = (loaded := load_model(OUT / "adapter")).peft_config["default"]
+    assert config.peft_type == ("lora" if method == "adalora" else method)
+    packed = {layer.double_quant for layer in quantized_layers(loaded).values()}
+    assert packed == {"qlora": {False}, "loftq": {True}}.get(method, set())
+    assert Path(json.loads((OUT / "adapter/adapter_config.json").read_text())["base_model_name_or_path"]).is_dir()
+    assert "at step 4 of 4" in cli("sft", "--config", OUT / "settings.yaml", "--merge", config.mergeable).stderr
+    again = load_model(OUT / ("model" if config.mergeable else "adapter"))
+    torch.testing.assert_close(logits(again), logits(loaded), atol=1e-4, rtol=0)
+
+
+def test_the_checkpoints_of_another_run_never_replace_a_result(sft):
+    sft("--max-steps", 1)
+    sft("--max-steps", 1, "--out", "other", "--adapter.r", 2)
+    before = {path: path.read_bytes() for path in OUT.rglob("*") if path.is_file()}
+    assert "result of another run" in sft("--adapter.r", 2, "--checkpoint-dir", "other/checkpoints", code=1).stderr
+    assert {path: path.read_bytes() for path in OUT.rglob("*") if path.is_file()} == before
+
+
 def test_full_fine_tuning_changes_every_weight(sft, base):
     sft("--method", "full", "--checkpoints", "false", "--evaluate", "false")
     before, after = (AutoModelForCausalLM.from_pretrained(folder).state_dict() for folder in (base, OUT / "model"))
@@ -75,13 +99,14 @@ def test_a_signal_stops_with_a_checkpoint_and_the_same_command_ends_as_an_unbrok
 def test_every_setting_is_a_flag_and_a_key_and_the_printed_config_reads_back(sft, cli):
     shown = cli("sft", "--help").stdout
     assert "The peak learning rate." in shown
-    printed = sft("--adapter.r", 3, "--tensorboard", "--print-config").stdout
+    printed = sft("--adapter.r", 3, "--tensorboard", "--max-grad-norm", "null", "--print-config").stdout
     settings = yaml.safe_load(printed)
     for kind, prefix, keys in ((SFTConfig, "--", settings), (LoraConfig, "--adapter.", settings["adapter"])):
         for field in dataclasses.fields(kind):
             assert prefix + field.name.replace("_", "-") in shown
             assert field.name in keys
     assert (settings["learning_rate"], settings["tensorboard"], settings["adapter"]["r"]) == (0.02, True, 3)
+    assert settings["max_grad_norm"] is None
     Path("run.yaml").write_text(printed)
     again = yaml.safe_load(cli("sft", "--config", "run.yaml", "--seed", 5, "--print-config").stdout)
     assert again == settings | {"seed": 5}
@@ -96,7 +121,14 @@ def test_every_setting_is_a_flag_and_a_key_and_the_printed_config_reads_back(sft
         ("--config run.yaml", "adapter: {rank: 1}", 2, "rank"),
         ("--config run.yaml", "a: [", 2, "run.yaml cannot be read"),
         ("--config absent.yaml", "", 2, "absent.yaml cannot be read"),
-        ("--method dora", "", 2, "invalid choice"),
+        ("--method oft", "", 2, "invalid choice"),
+        ("--method ia3 --adapter.r 4", "", 2, "unrecognized arguments: --adapter.r"),
+        ("--method adalora", "", 2, "required: adapter.total_steps"),
+        ("--method prefix_tuning --merge", "", 1, "cannot be merged"),
+        ("--adapter.target-modules q_proj,v_proj", "", 1, "a list where it has several names"),
+        ("--adapter.target-modules [q_proj,v_proj", "", 1, "a list where it has several names"),
+        ("--adapter.modules-to-save lm_head", "", 2, "Expected a list, such as '[lm_head,norm]'"),
+        ("--adapter.rank-pattern {q_proj:2}", "", 2, "Expected a mapping, such as '{q_proj: 4}'"),
         ("--method full --adapter.r 8", "", 1, "--adapter.r would have no effect"),
         ("--adapter.r=8 --config run.yaml", "method: full", 1, "--adapter.r=8 would have no effect"),
         ("--config run.yaml --method full", "adapter: {r: 4}", 1, "--adapter would have no effect"),

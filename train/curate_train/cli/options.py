@@ -15,13 +15,18 @@ import curate_train
 from curate.cli.terminal import printable
 from curate.errors import SettingError
 from curate.settings import refuse
-from curate_train.adapters.config import PeftConfig
+from curate_train.adapters.config import PeftConfig, PeftType
+from curate_train.adapters.files import CONFIG_NAMES
+from curate_train.adapters.targets import ALL_LINEAR
 from curate_train.loop.config import LoopConfig
 
 FULL = "full"
-# A method's config class, by its name in curate_train, and the defaults in which the command differs from the class.
-METHODS: dict[str, tuple[str, dict[str, Any]]] = {"lora": ("LoraConfig", {"target_modules": "all-linear"})}
+# Each method's config class, by its name in curate_train.
+METHODS = {str(method): name for method, name in CONFIG_NAMES.items()}
 _DEFAULT_METHOD = "lora"
+# These keep the places that their classes choose. The command puts the others on all linear layers.
+_SELF_PLACED = (PeftType.IA3, PeftType.ADAPTER, PeftType.PREFIX_TUNING, PeftType.PROMPT_TUNING)
+_EXAMPLES = {"Sequence": "a list, such as '[lm_head,norm]'", "Mapping": "a mapping, such as '{q_proj: 4}'"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +41,8 @@ class Job:
         out: The folder for the result, the metrics and the checkpoints.
         merge: Whether to write the model with the adapter in its weights too.
         checkpoints: Whether to save checkpoints, from which the same command continues.
-        dtype: The format in which the model is loaded and written. auto is its own, or FP32 on a machine with no BF16.
+        dtype: The format in which the model is loaded and written. auto is its own, or FP32 on a machine with no BF16
+            and for a merge that would round the adapter away.
     """
 
     model: str
@@ -80,7 +86,10 @@ class _Parser(ArgumentParser):
         return super().add_argument(*(name.replace("_", "-") for name in names), **settings)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        raise _UsageError(f"{printable(' '.join(message.split()))}\nSee `{self.prog} --help`.") from ex
+        message = " ".join(message.split())
+        for kind, example in _EXAMPLES.items():
+            message = message.replace(f"a <class 'collections.abc.{kind}'>", example)
+        raise _UsageError(f"{printable(message)}\nSee `{self.prog} --help`.") from ex
 
 
 def parse_options(command: str, summary: str, config_type: type[LoopConfig], arguments: Sequence[str]) -> Options:
@@ -102,16 +111,17 @@ def parse_options(command: str, summary: str, config_type: type[LoopConfig], arg
     _restate_default(parser, "log_dir", "By default, OUT.")
     adapter_type = None
     if method in METHODS:
-        class_name, defaults = METHODS[method]
-        parser.add_class_arguments(adapter_type := getattr(curate_train, class_name), "adapter")
-        for name, value in defaults.items():
-            parser.set_defaults({f"adapter.{name}": value})
-            _restate_default(parser, f"adapter.{name}", "")
+        parser.add_class_arguments(adapter_type := getattr(curate_train, METHODS[method]), "adapter")
+        if method not in _SELF_PLACED:
+            parser.set_defaults({"adapter.target_modules": ALL_LINEAR})
+            _restate_default(parser, "adapter.target_modules", "")
 
     parsed = parser.parse_args(list(arguments))
     job, settings = Job(**_fields_of(Job, parsed)), _fields_of(config_type, parsed)
     if job.merge and adapter_type is None:
         raise SettingError("--merge is for adapters. Full fine-tuning writes the whole model without it.")
+    if job.merge and adapter_type and not adapter_type.mergeable:
+        raise SettingError(f"--method {method} cannot be merged into the model's weights. Leave out --merge.")
     if job.checkpoints:
         settings["checkpoint_dir"] = settings["checkpoint_dir"] or Path(job.out) / "checkpoints"
     else:
@@ -120,7 +130,7 @@ def parse_options(command: str, summary: str, config_type: type[LoopConfig], arg
                 raise SettingError(f"{name} has no effect with --checkpoints false. Leave one of them out.")
     settings["log_dir"] = settings["log_dir"] or job.out
     adapter = adapter_type and parser.instantiate(parsed).adapter
-    return Options(job, config_type(**settings), adapter, parser.dump(parsed))
+    return Options(job, config_type(**settings), adapter, parser.dump(parsed, skip_unset=False))
 
 
 def _fields_of(kind: Any, parsed: Any) -> dict[str, Any]:

@@ -15,6 +15,8 @@ from curate.errors import CurateError, SettingError
 ADAPTER, MODEL = "adapter", "model"
 # One marks a run's folder and is its lock. The other lists what we wrote into a result's folder.
 _MARK, _LISTING = ".curate-train", ".curate-files.json"
+# In a result's folder: which run made it.
+_RUN = ".curate-run"
 _HASHED_BYTES = 1 << 20
 
 
@@ -52,20 +54,25 @@ def model_in(name: str) -> str:
     return str(folder.resolve()) if name and folder.is_dir() else name
 
 
-def publish(folder: Path, write: Callable[[Path], None]) -> None:
+def is_of_run(result: Path, mark: str) -> bool:
+    return bool(mark) and (result / _RUN).is_file() and (result / _RUN).read_text() == mark
+
+
+def publish(folder: Path, write: Callable[[Path], None], mark: str = "") -> None:
     """`write` fills a new folder, which then takes the place of an earlier result."""
     partial = folder.with_name(f".{folder.name}.partial")
     try:
         shutil.rmtree(partial, ignore_errors=True)
         write(partial)
+        (partial / _RUN).write_text(mark)
         (partial / _LISTING).write_text(json.dumps(_contents(partial)))
-        withdraw(folder)
+        _withdraw(folder)
         partial.rename(folder)
     except (OSError, SafetensorError) as error:
         raise CurateError(f"{folder} could not be written ({error}). Any checkpoints are whole.") from error
 
 
-def withdraw(folder: Path) -> None:
+def _withdraw(folder: Path) -> None:
     if folder.exists():
         _check_untouched(folder)
         shutil.rmtree(aside := folder.with_name(f".{folder.name}.old"), ignore_errors=True)

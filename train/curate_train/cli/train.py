@@ -16,9 +16,11 @@ from transformers.utils.logging import disable_progress_bar
 import curate_train
 from curate.cli.terminal import show
 from curate.errors import InputError, SettingError
+from curate_train.adapters.files import relocate
 from curate_train.adapters.model import PeftModel
+from curate_train.adapters.qlora import QLoraConfig
 from curate_train.cli import output
-from curate_train.cli.options import Options, parse_options
+from curate_train.cli.options import Job, Options, parse_options
 from curate_train.loop.callbacks import Callback, Record, TrainingRun
 from curate_train.loop.checkpoints import CheckpointManager
 from curate_train.models.loading import load_model, save_model
@@ -42,12 +44,12 @@ def run_command(command: str, trainer_name: str, summary: str, arguments: list[s
             )
         model = _model(options, source)
         stop = _StopOnSignal()
-        callbacks = [_SettingsFile(out / "settings.yaml", options.text), *([stop] if job.checkpoints else [])]
+        callbacks = [_Admission(out, options.text), *([stop] if job.checkpoints else [])]
         run = trainer_type(model, config, callbacks=callbacks).train(job.data, job.evaluate and job.eval_data)
         if stop.received and run.stopped == "requested" and run.step < run.total_steps:
             click.echo(f"Stopped at step {run.step} of {run.total_steps}. The same command continues.", err=True)
             sys.exit(128 + stop.received)
-        _write_results(model, out, job.merge)
+        _write_results(model, out, job, _mark_of(run))
     show_summary(run, out)
 
 
@@ -66,7 +68,10 @@ def _check(options: Options, source: str, out: Path) -> None:
 
 
 def _model(options: Options, source: str) -> nn.Module:
-    model: nn.Module = load_model(source, dtype=_DTYPES[options.job.dtype])
+    packing: dict[str, Any] = {}
+    if isinstance(options.adapter, QLoraConfig) and isinstance(adapter := options.adapter.resolved(), QLoraConfig):
+        packing = {"quantize": "nf4", "double_quant": adapter.double_quant}
+    model: nn.Module = load_model(source, dtype=_DTYPES[options.job.dtype], **packing)
     if isinstance(model, PeftModel):
         raise SettingError(
             f"{source} is an adapter. To train on top of it, repeat its command with --merge, and give --model the "
@@ -75,16 +80,24 @@ def _model(options: Options, source: str) -> nn.Module:
     return model if options.adapter is None else PeftModel(model, options.adapter)
 
 
-def _write_results(model: nn.Module, out: Path, merge: bool) -> None:
+def _mark_of(run: TrainingRun) -> str:
+    """No two runs take the very same time for their first step, and checkpoints keep that figure."""
+    return repr(run.history[0]["seconds"]) if run.history else ""
+
+
+def _write_results(model: nn.Module, out: Path, job: Job, mark: str) -> None:
+    def write_adapter(folder: Path) -> None:
+        adapted.save_adapters(folder)
+        relocate(folder, out / output.ADAPTER)
+
     if isinstance(model, PeftModel):
-        output.publish(out / output.ADAPTER, model.save_adapters)
+        adapted = model
+        output.publish(out / output.ADAPTER, write_adapter, mark)
         # One that was merged before would be of an older adapter, so it is brought up to date.
-        if not merge and not (out / output.MODEL).exists():
+        if not job.merge and not (out / output.MODEL).exists():
             return
-        model = model.merge_and_unload()
-    else:
-        output.withdraw(out / output.ADAPTER)
-    output.publish(out / output.MODEL, lambda folder: save_model(model, folder))
+        model = adapted.merge_and_unload(_DTYPES[job.dtype])
+    output.publish(out / output.MODEL, lambda folder: save_model(model, folder), mark)
 
 
 def hide_bars_in_logs() -> None:
@@ -108,14 +121,20 @@ def show_summary(run: TrainingRun, out: Path) -> None:
     show(lines)
 
 
-class _SettingsFile(Callback):
-    """Written once the run is accepted, so that a refused command leaves that of the run before."""
+class _Admission(Callback):
+    """Comes before any reporter, so that a refused command leaves all that the run before it wrote."""
 
-    def __init__(self, path: Path, text: str) -> None:
-        self._path, self._text = path, text
+    def __init__(self, out: Path, settings: str) -> None:
+        self._out, self._settings = out, settings
 
     def on_train_begin(self, run: TrainingRun) -> None:
-        self._path.write_text(self._text, encoding="utf-8")
+        for result in output.results(self._out):
+            if not output.is_of_run(result, _mark_of(run)):
+                raise SettingError(
+                    f"{result} is the result of another run than that in {run.config.checkpoint_dir}. Remove it, or "
+                    "choose another --out."
+                )
+        (self._out / "settings.yaml").write_text(self._settings, encoding="utf-8")
 
 
 class _StopOnSignal(Callback):
