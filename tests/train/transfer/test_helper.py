@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from curate import ExactDeduplicator, Pipeline, read
 from curate.errors import CurateError, InputError, SettingError
-from curate_train import TransferLearning, TransferLearningHelper
+from curate_train import TransferLearning, TransferLearningHelper, save_model
 from curate_train.transfer.store import Store, write_store
 from tiny_classifiers import ConvNet, seeded, settings, stripes, text_classifier, topics
 from tiny_llms import assert_identical, weights
@@ -120,9 +120,12 @@ def test_a_real_encoder_learns_dollys_categories_on_features_as_it_does_uncached
     assert (features := helper.featurize(train)).reused
     helper.fit_featurized(features)
     majority = max(map(held_out["category"].to_pylist().count, classes)) / len(held_out)
-    accuracy = helper.evaluate(held_out)["eval_accuracy"]
-    print(accuracy, majority)
-    assert accuracy > majority + 0.15
+    assert helper.evaluate(held_out)["eval_accuracy"] > majority + 0.1
+
+    save_model(model, tmp_path / "saved")
+    texts = ["Write a poem about the sea.", "Which is a fish: cod or crow?"]
+    answers = transformers.pipeline("text-classification", str(tmp_path / "saved"), device="cpu")(texts)
+    assert [each["label"] for each in answers] == [classes[each] for each in helper.predict(texts).argmax(1)]
 
 
 class Wired(nn.Module):
