@@ -117,7 +117,8 @@ def test_a_real_encoder_learns_dollys_categories_on_features_as_it_does_uncached
 
     config = settings(num_epochs=3, batch_size=16, learning_rate=2e-3, **text)
     helper = TransferLearningHelper(model, layer, config, cache_dir=tmp_path)
-    assert (features := helper.featurize(train)).reused
+    features = helper.featurize(train)
+    assert features.reused
     helper.fit_featurized(features)
     majority = max(map(held_out["category"].to_pylist().count, classes)) / len(held_out)
     assert helper.evaluate(held_out)["eval_accuracy"] > majority + 0.1

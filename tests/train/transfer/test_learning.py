@@ -229,3 +229,12 @@ def test_bad_rows_are_named(row, message):
 def test_a_model_that_does_not_suit_the_data_is_refused(make, data, message):
     with pytest.raises(CurateError, match=message):
         TransferLearning(make(), settings()).train(data)
+
+
+def test_a_checkpoint_refuses_other_held_out_rows_and_another_phase(tmp_path):
+    config, data = settings(checkpoint_dir=tmp_path), (POINTS, CLASSES)
+    TransferLearning(dense(), config).freeze("0").train(data, (-POINTS, CLASSES))
+    with pytest.raises(SettingError, match="hash of the evaluation data"):
+        TransferLearning(dense(), config).freeze("0").train(data, (2 * POINTS, CLASSES))
+    with pytest.raises(SettingError, match="hash of the frozen weights"):
+        TransferLearning(dense(), config).train(data, (-POINTS, CLASSES))

@@ -76,7 +76,7 @@ class Features(Rows):
 
     def match(self, model: nn.Module) -> bool:
         """Whether the longest row still has these features. This catches changes of code that no hash has seen."""
-        longest = self.lengths.argmax(keepdims=True)
+        longest = self.lengths.argmax(0, keepdims=True)
         fresh = self.cut.record(model, self.source.read(longest)[0], 1, int(self.lengths.max()))
         stored = self.read(longest)[0]
         with torch.autocast("cpu", enabled=torch.is_autocast_enabled(device_of(model).type)):

@@ -117,7 +117,8 @@ def find_extractor(model: nn.Module, name: str, inputs: Inputs | None) -> Extrac
             f"{name} is never called when the model runs, so it has no place in the order. Name another."
         )
     end = max((time for time in ends if trace.calls[time - 1][0] is layer), default=ends[-1])
-    calls, time = [], end
+    calls: list[nn.Module] = []
+    time = end
     while time:
         module, time = trace.calls[time - 1]
         calls.insert(0, module)

@@ -55,7 +55,7 @@ def _form(one: Tensor, other: Any, sizes: dict[tuple[int, int], int]) -> Form | 
     if not isinstance(other, Tensor) or (one.ndim, one.dtype) != (other.ndim, other.dtype) or not one.numel():
         return None
     found = tuple(a if a == b else sizes.get((a, b), 0) for a, b in zip(one.shape, other.shape, strict=True))
-    layout = tuple(sorted(range(one.ndim), key=lambda axis: -one.stride(axis)))
+    layout = tuple(sorted(range(one.ndim), key=lambda axis: -one.stride()[axis]))
     return Form(found, one.dtype, layout) if found.count(ROWS) == 1 and found.count(TOKENS) < 2 and all(found) else None
 
 

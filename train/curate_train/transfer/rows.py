@@ -86,7 +86,7 @@ def as_tensor(values: Any, what: str) -> Tensor:
     try:
         if isinstance(values, list) and values and isinstance(values[0], Tensor):
             return torch.stack(values).detach()
-        return values.detach() if isinstance(values, Tensor) else torch.from_numpy(np.require(values, None, "CW"))
+        return values.detach() if isinstance(values, Tensor) else torch.from_numpy(np.require(values, None, ("C", "W")))
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{what} must be numbers, of one shape in every row ({error}).") from None
 

@@ -21,7 +21,7 @@ class NumberedSteps:
         self._accumulation = config.gradient_accumulation_steps if training else 1
         self._step_rows = config.batch_size * self._accumulation * ranks.world_size()
         self._per_epoch = -(-self._count // self._step_rows)
-        self.fingerprint = digest_of([rows.fingerprint, self._seed]) if training else ""
+        self.fingerprint = digest_of([rows.fingerprint, self._seed])
         self._done = 0
 
     def total_steps(self, num_epochs: int) -> int:

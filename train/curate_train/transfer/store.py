@@ -38,7 +38,7 @@ def write_store(folder: Path, chunks: Iterable[Chunk], ragged: Collection[str]) 
         if name not in files:
             files[name] = stack.enter_context((folder / name).open("wb", buffering=0)), hashlib.sha256()
         file, digest = files[name]
-        digest.update(rest := memoryview(data.view(np.uint8).reshape(-1)))
+        digest.update(rest := data.view(np.uint8).reshape(-1).data)
         try:
             while rest:
                 rest = rest[file.write(rest) :]
