@@ -1,6 +1,7 @@
 """From a hub name or a folder to a model that is ready to train, and back to a folder."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +18,17 @@ from curate_train.models import nf4_files
 from curate_train.models.nf4_loading import load_in_nf4
 from curate_train.models.parts import transformer_of
 from curate_train.models.quantized import quantized_layers
-from curate_train.models.tokenizer import adopt_template, load_tokenizer, save_tokenizer
+from curate_train.models.tokenizer import adopt_template, load_tokenizer, save_tokenizer, source_of
 from curate_train.precision.policy import choose_device, has_bf16
+
+_DTYPES = {nf4_files.name_of(each): each for each in (torch.float32, torch.bfloat16, torch.float16, torch.float64)}
 
 
 def load_model(
     name: str | os.PathLike[str],
     *,
-    dtype: torch.dtype | None = None,
-    device: str = "cpu",
+    dtype: torch.dtype | str | None = None,
+    device: torch.device | str = "cpu",
     revision: str | None = None,
     quantize: str | None = None,
     double_quant: bool | None = None,
@@ -42,11 +45,10 @@ def load_model(
         raise SettingError(f'load_model: quantize must be "nf4" or None, not {quantize!r}.')
     if double_quant is not None and (not quantize or not isinstance(double_quant, bool)):
         raise SettingError('load_model: double_quant must be True or False, and goes with quantize="nf4".')
-    name = os.fspath(name)
-    folder = Path(name).expanduser()
-    if (folder / files.CONFIG).is_file() and not (folder / "config.json").is_file():
+    dtype, device, folder = _dtype_named(dtype), _device_named(device), _folder_named(name)
+    if folder is not None and _holds_an_adapter(folder):
         return _load_adapted(folder, quantize, double_quant, dtype=dtype, device=device, revision=revision)
-    source = str(folder.absolute()) if folder.is_dir() else name
+    source = str(name if folder is None else folder.absolute())
     if dtype is None and not has_bf16(choose_device("auto")):
         dtype = torch.float32
     try:
@@ -66,7 +68,47 @@ def load_model(
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}.")
     model.tokenizer = load_tokenizer(source, revision)
-    return model.to(choose_device(device, int(os.environ.get("LOCAL_RANK", 0))))
+    # Unlike its name, this outlasts a merge or a fine-tuning.
+    model._loaded_from = source
+    return model.to(device)
+
+
+def _dtype_named(dtype: torch.dtype | str | None) -> torch.dtype | None:
+    if dtype is None:
+        return None
+    if (found := _DTYPES.get(str(dtype).removeprefix("torch."))) is None:
+        raise SettingError(f"load_model: dtype must be None or one of torch's {', '.join(_DTYPES)}, not {dtype!r}.")
+    return found
+
+
+def _device_named(device: torch.device | str) -> torch.device:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(device)):
+        raise SettingError(f'load_model: device must be "auto", "cpu", "cuda" or "cuda:N", not {device!r}.')
+    return choose_device(str(device), int(os.environ.get("LOCAL_RANK", 0)))
+
+
+def _folder_named(name: object) -> Path | None:
+    """None for what may be a name on the hub."""
+    if not isinstance(name, str | os.PathLike) or name == "":
+        raise SettingError(f"load_model takes a name on the hub or a folder, not {name!r}.")
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
+    if folder.is_file():
+        raise InputError(f"{name} is a file. Give load_model the folder that holds the model.")
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise InputError(f"There is no folder {folder.absolute()}. Give a model's folder, or its name on the hub.")
+    return None
+
+
+def _holds_an_adapter(folder: Path) -> bool:
+    if not (folder / files.CONFIG).is_file():
+        return False
+    if any(folder.glob("model*.safetensors")) or any(folder.glob("pytorch_model*.bin")):
+        raise InputError(
+            f"{folder} holds both a model and an adapter, which may be merged into it already. Move {files.CONFIG} "
+            f"and {files.WEIGHTS} to a folder of their own."
+        )
+    return True
 
 
 def _load_adapted(folder: Path, quantize: str | None, double_quant: bool | None, **settings: Any) -> PeftModel:
@@ -93,10 +135,18 @@ def save_model(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """
     if hasattr(model, "peft_config"):
         raise SettingError("This model has adapters. Pass model.merge_and_unload(), or save the adapters alone.")
-    if Path(folder).is_file():
+    transformer, folder = transformer_of(model), Path(folder).expanduser()
+    if folder.is_file():
         raise SettingError(f"{folder} is a file. A model is saved as a folder.")
-    if quantized_layers(transformer := transformer_of(model)):
-        nf4_files.save(transformer, transformer.state_dict(), Path(folder))
+    if (folder / files.CONFIG).exists():
+        raise SettingError(f"{folder} holds an adapter, which transformers would add to this model. Choose another.")
+    source = getattr(transformer, "_loaded_from", None) or source_of(model)
+    if source and Path(source).resolve() == folder.resolve():
+        raise SettingError(
+            f"This model was loaded from {folder}, which its adapters and checkpoints need as it is. Choose another."
+        )
+    if quantized_layers(transformer):
+        nf4_files.save(transformer, transformer.state_dict(), folder)
     else:
         transformer.save_pretrained(folder)
-    save_tokenizer(model, Path(folder))
+    save_tokenizer(model, folder)

@@ -8,12 +8,14 @@ from typing import Any
 
 from torch import nn
 from transformers import AutoTokenizer
+from transformers.utils.hub import cached_file
 
 from curate.errors import InputError
 from curate.tokens.tokenizer import sha256
 from curate_train.models.parts import find_transformer
 
 log = logging.getLogger("curate")
+_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
 
 
 def source_of(model: nn.Module) -> str | None:
@@ -24,13 +26,29 @@ def source_of(model: nn.Module) -> str | None:
 
 
 def load_tokenizer(source: str, revision: str | None = None) -> Any:
-    """None if the source has no tokenizer."""
+    """None if the source has no tokenizer. One that is there and does not load is an error."""
     try:
         tokenizer = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)
-    except (OSError, ValueError, TypeError, AttributeError, ImportError):
-        return None
-    # Without files, transformers builds one that knows only its special tokens.
-    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
+        # Without files, transformers builds one that knows only its special tokens.
+        if len(tokenizer) > len(tokenizer.all_special_ids):
+            return tokenizer
+        cause = "it has no vocabulary"
+    except Exception as error:  # The tokenizers library raises nothing narrower.
+        cause = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
+    if any(_has_file(source, revision, name) for name in _FILES):
+        raise InputError(
+            f"The tokenizer of {source} could not be loaded ({cause}). Mend its files, or load the model with "
+            "transformers and set model.tokenizer yourself."
+        )
+    return None
+
+
+def _has_file(source: str, revision: str | None, name: str) -> bool:
+    """What the hub has is in its cache by now."""
+    try:
+        return cached_file(source, name, revision=revision, local_files_only=True) is not None
+    except (OSError, ValueError):
+        return False
 
 
 def tokenizer_of(model: nn.Module) -> Any:
@@ -51,6 +69,11 @@ def save_tokenizer(model: nn.Module, folder: Path) -> None:
 def check_vocabulary(model: nn.Module, data_name: str, facts: Mapping[str, Any]) -> None:
     """`facts` are what Tokenize recorded."""
     if (tokenizer := tokenizer_of(model)) is None:
+        if source := source_of(model):
+            log.warning(
+                f"{source} has no tokenizer, so nothing shows that the ids of {data_name} are the model's. To check "
+                "them, give the trainer tokenizer=."
+            )
         return
     vocabulary = sorted(tokenizer.get_vocab().items())
     # Tokens that were added afterwards, such as one for padding, change the meaning of no id in the data.
