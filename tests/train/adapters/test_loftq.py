@@ -66,6 +66,18 @@ def test_a_model_starts_closer_to_the_original_than_with_qlora(kind):
     assert (loftq - original).norm() < 0.6 * (qlora - original).norm()
 
 
+@pytest.mark.parametrize(
+    "settings", [{"rank_pattern": {"v_proj": 7}, "alpha_pattern": {"q_proj": 3}}, {"use_rslora": True}]
+)
+def test_each_layer_starts_at_its_own_rank_and_scale(settings):
+    loftq, lora = (PeftModel(llm(), config(r=4, **settings)) for config in (LoftQConfig, LoraConfig))
+    for name in ("q_proj", "v_proj"):
+        ours, plain = (model.get_submodule(f"wrapped.model.layers.1.self_attn.{name}") for model in (loftq, lora))
+        assert (ours.adapter.r, ours.adapter.scale) == (plain.adapter.r, plain.adapter.scale)
+        layer, base = started(plain.weight, r=plain.adapter.r)
+        assert_close(ours.adapter.merged(ours.base_layer.matrix()), layer.merged(base), rtol=0, atol=1e-4)
+
+
 def test_init_lora_weights_asks_for_the_same():
     start = {"init_lora_weights": InitLoraWeights.LOFTQ}
     for asked, meant in [

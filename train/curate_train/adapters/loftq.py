@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from curate.errors import SettingError
 from curate.settings import check_flags, check_number, refuse
+from curate_train.adapters.base_check import forget_source
 from curate_train.adapters.config import PeftConfig, PeftType, Saved
 from curate_train.adapters.layer import Adapter, matrix
 from curate_train.adapters.lora import InitLoraWeights, LoraLayer
 from curate_train.adapters.qlora import QuantizedLoraConfig, check_bits
-from curate_train.adapters.targets import find_targets
 from curate_train.models import nf4_files
 from curate_train.models.parts import find_transformer
 from curate_train.models.quantized import pack_weight, packed_digest, quantize_model, quantized_layers
@@ -119,23 +119,21 @@ class LoftQConfig(QuantizedLoraConfig):
         super().prepare_base(model)
 
     def _quantize(self, model: nn.Module) -> None:
-        targets, starts = find_targets(model, self.target_modules), {}
+        starts = self.adapters_for(model)
         initializer = LoftQInitializer(self.num_bits, self.num_iter, self.double_quant)
 
         def pack(path: str, layer: Any) -> Packed:
             plain = pack_weight(path, layer, layer.weight, self.double_quant)
-            if path not in targets or layer.weight.is_meta:
+            if path not in starts or layer.weight.is_meta:
                 return plain
-            starts[path] = cast(LoraLayer, self.adapter_for(layer, self.generator_for(path)))
-            return initializer._fit(starts[path], matrix(layer))
+            return initializer._fit(cast(LoraLayer, starts[path]), matrix(layer))
 
+        # A damaged one is refused before the base changes.
+        tokenizer_of(model)
         quantize_model(model, pack)
         for path, adapter in starts.items():
             vars(model.get_submodule(path))[_START] = adapter
-        # It is no longer the model of that name, so no adapter that is saved from it may name that as its base.
-        if (transformer := find_transformer(model)) is not None:
-            tokenizer_of(model)
-            transformer.name_or_path = ""
+        forget_source(model)
 
     def adapter_for(self, layer: nn.Module, generator: torch.Generator) -> Adapter:
         start: Adapter | None = vars(layer).pop(_START, None)

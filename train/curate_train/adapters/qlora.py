@@ -13,10 +13,10 @@ from curate.settings import check_flags, refuse
 from curate_train.adapters.config import PeftConfig, PeftType, Saved
 from curate_train.adapters.layer import AdaptedLayer
 from curate_train.adapters.lora import InitLoraWeights, LoraConfig
+from curate_train.adapters.own_weights import whole_modules
 from curate_train.adapters.saving import PREFIX
-from curate_train.adapters.targets import find_targets
 from curate_train.models.nf4_files import name_of
-from curate_train.models.quantized import pack_weight, quantization_notes, quantize_model, quantized_layers
+from curate_train.models.quantized import pack_weight, quantizable, quantization_notes, quantize_model, quantized_layers
 from curate_train.models.weights import mismatch_of
 
 _DTYPES = {name_of(dtype): dtype for dtype in (torch.float32, torch.bfloat16, torch.float16)}
@@ -51,13 +51,20 @@ class QuantizedLoraConfig(LoraConfig):
 
     def prepare_base(self, model: nn.Module) -> None:
         name = type(self).__name__
-        self.trained_biases(model, list(find_targets(model, self.target_modules)))
+        # Whatever is wrong with the settings must show before the base changes.
+        self.trained_biases(model, list(self.adapters_for(model)))
         in_use = any(isinstance(module, AdaptedLayer) for module in model.modules())
         if not (layers := quantized_layers(model).values()):
             if in_use:
                 raise SettingError(
                     f"{name} would quantise the base under the adapters that it has. Add it first, or start from a "
                     "quantised model."
+                )
+            whole = {path.rpartition(".")[0] for path in whole_modules(model, self.modules_to_save)}
+            if both := whole & quantizable(model).keys():
+                raise SettingError(
+                    f"{name}: modules_to_save has {min(both)}, which would be quantised and so cannot train whole. "
+                    "Name it in target_modules instead."
                 )
             self._quantize(model)
         elif any(layer.double_quant != self.double_quant for layer in layers):
