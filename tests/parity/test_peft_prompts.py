@@ -55,7 +55,9 @@ def test_peft_reads_our_folder(peft, config, kind, tmp_path):
     ours = disturbed(PeftModel(llm(kind), config))
     ours.save_adapters(tmp_path)
     theirs = peft.PeftModel.from_pretrained(llm(kind), tmp_path)
-    assert_same_function(ours, theirs, slopes=False)
+    # peft loads virtual tokens frozen. An encoder is not in the folder, so it has no gradients there.
+    theirs.prompt_encoder.requires_grad_(True)
+    assert_same_function(ours, theirs, slopes=not getattr(config, "encoder_hidden_size", None))
 
 
 def test_the_encoder_is_pefts(peft, tmp_path):

@@ -1,5 +1,6 @@
 """Prompt tuning and prefix tuning against plain transformers, given embeddings in front or a filled cache."""
 
+import json
 import random
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,6 +14,7 @@ from torch.nn.attention import varlen
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 
+from curate import Pipeline, SequencePacker, read
 from curate.errors import InputError, SettingError
 from curate_train import (
     Callback,
@@ -21,6 +23,7 @@ from curate_train import (
     PeftModel,
     PrefixTuningConfig,
     PromptTuningConfig,
+    QLoraConfig,
     load_model,
 )
 from curate_train.forward import attention
@@ -28,7 +31,7 @@ from curate_train.forward.packed import PackedModel
 from curate_train.fused.swap import fused_layers
 from curate_train.loop.recompute import recomputing
 from curate_train.models.tokenizer import tokenizer_of
-from tiny_llms import VOCAB, assert_identical, counting, gradients, llm, logits_alone, sft, trainable
+from tiny_llms import VOCAB, assert_identical, counting, gradients, llm, logits_alone, plain_loss, sft, trainable
 
 COUNT = 3
 CONFIGS = {
@@ -300,17 +303,32 @@ def test_a_real_model_in_bf16_is_packed_and_starts_near_its_own_loss():
             assert loss_of(packed_logits(packed, [ids]), [ids]) < 2 * own
 
 
+@pytest.fixture(scope="module")
+def packs(tmp_path_factory):
+    (path := tmp_path_factory.mktemp("rows") / "rows.jsonl").write_text("\n".join(map(json.dumps, counting(12))))
+    return Pipeline(read(path), [SequencePacker(max_length=32)]).collect().to_pylist()
+
+
+@pytest.mark.parametrize(("method", "nf4"), [("prompt", False), ("prefix", False), ("prefix", True)])
+def test_a_step_on_packs_has_the_loss_of_each_document_alone(method, nf4, packs):
+    model = PeftModel(PeftModel(llm(), QLoraConfig())._unload(), CONFIGS[method]) if nf4 else adapted(method)
+    alone = plain_loss(model, counting(12)).item()
+    run = sft(model, batch_size=len(packs), gradient_checkpointing=True).train(packs)
+    assert len(packs) < 6 and run.history[0]["loss"] == pytest.approx(alone, abs=1e-5)
+
+
 @ALL
-def test_a_run_resumes_bit_for_bit(method, tmp_path):
+def test_a_run_resumes_bit_for_bit(method, packs, tmp_path):
     class Stop(Callback):
         def on_step_end(self, run, record):
             if record["step"] == 2:
                 run.stop()
 
     whole, resumed, settings = adapted(method), adapted(method), {"max_steps": 4, "gradient_checkpointing": True}
-    sft(whole, **settings).train(counting(24))
-    assert len(sft(adapted(method), [Stop()], checkpoint_dir=tmp_path, **settings).train(counting(24)).history) == 2
-    sft(resumed, checkpoint_dir=tmp_path, **settings).train(counting(24))
+    settings["batch_size"] = 1
+    sft(whole, **settings).train(packs)
+    assert len(sft(adapted(method), [Stop()], checkpoint_dir=tmp_path, **settings).train(packs).history) == 2
+    sft(resumed, checkpoint_dir=tmp_path, **settings).train(packs)
     assert_identical(trainable(resumed), trainable(whole))
 
 
