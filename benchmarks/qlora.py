@@ -40,9 +40,8 @@ def load(contender: str) -> Any:
     settings = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=DTYPE
     )
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=DTYPE, quantization_config=settings)
-    model.tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    return model
+    peer: Any = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=DTYPE, quantization_config=settings)
+    return peer
 
 
 def train_ours(base: Any, folder: Path, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
