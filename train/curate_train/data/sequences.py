@@ -29,7 +29,7 @@ class Sequences(NamedTuple):
     origins: tuple[str, ...]
 
 
-class _Lists(NamedTuple):
+class Lists(NamedTuple):
     values: NDArray[Any]
     lengths: Numbers
     present: NDArray[np.bool_]
@@ -40,7 +40,7 @@ def sequences_of(rows: pa.RecordBatch, max_length: int | None) -> Sequences:
         return Sequences(np.zeros(0, np.int64), np.zeros(0, bool), np.zeros(0, np.int64), ())
     ids = _ids(rows)
     lengths, counts = _cut(rows, ids.lengths)
-    origins = _origins(rows, counts)
+    origins = origins_of(rows, counts)
     tokens, real = ids.values.astype(np.int64), _per_token(rows, "attention_mask", ids)
     targets = _labelled(rows, ids, real)
     for name in _MASKS:
@@ -64,7 +64,7 @@ def sequences_of(rows: pa.RecordBatch, max_length: int | None) -> Sequences:
     return Sequences(tokens, targets, lengths, tuple(origins.to_pylist()))
 
 
-def _wrong(rows: pa.RecordBatch, flags: NDArray[np.bool_], cause: str) -> SchemaError:
+def wrong_row(rows: pa.RecordBatch, flags: NDArray[np.bool_], cause: str) -> SchemaError:
     row = int(flags.argmax())
     source, line = NAME, row + 1
     if {SOURCE, LINE} <= set(rows.schema.names):
@@ -79,48 +79,48 @@ def _holds_numbers(kind: pa.DataType) -> bool:
     return is_list(kind) and any(test(kind.value_type) for test in tests)
 
 
-def _lists(rows: pa.RecordBatch, name: str) -> _Lists | None:
+def lists_of(rows: pa.RecordBatch, name: str) -> Lists | None:
     if name not in rows.schema.names or (column := rows.column(name)).null_count == len(rows):
         return None
     present = to_numpy(column.is_valid())
     if not _holds_numbers(column.type):
-        raise _wrong(rows, present, f"{name} must hold lists of whole numbers or booleans, not {column.type}.")
+        raise wrong_row(rows, present, f"{name} must hold lists of whole numbers or booleans, not {column.type}.")
     values, offsets = list_parts(column if pa.types.is_list(column.type) else column.cast(pa.large_list(pa.int64())))
     if values.null_count:
-        raise _wrong(rows, np.diff(offsets_of(to_numpy(values.is_null()))[offsets]) > 0, f"{name} holds a null.")
-    return _Lists(to_numpy(values) if len(values) else np.zeros(0, np.int64), np.diff(offsets), present)
+        raise wrong_row(rows, np.diff(offsets_of(to_numpy(values.is_null()))[offsets]) > 0, f"{name} holds a null.")
+    return Lists(to_numpy(values) if len(values) else np.zeros(0, np.int64), np.diff(offsets), present)
 
 
-def _ids(rows: pa.RecordBatch) -> _Lists:
-    ids = _lists(rows, IDS)
+def _ids(rows: pa.RecordBatch) -> Lists:
+    ids = lists_of(rows, IDS)
     if ids is not None and ids.present.all():
         return ids
     advice = "Put Tokenize in the pipeline."
     if "prompt_ids" in rows.schema.names:
         advice = "Preference rows and prompts need a preference or RL trainer."
-    raise _wrong(
+    raise wrong_row(
         rows,
         np.ones(1, bool) if ids is None else ~ids.present,
         f"this row has no {IDS}. The columns are: {', '.join(user_columns(rows.schema)) or 'none'}. {advice}",
     )
 
 
-def _per_token(rows: pa.RecordBatch, name: str, ids: _Lists) -> NDArray[np.bool_]:
+def _per_token(rows: pa.RecordBatch, name: str, ids: Lists) -> NDArray[np.bool_]:
     """True throughout the rows that lack the column."""
     flags = np.ones(len(ids.values), bool)
-    if (mask := _lists(rows, name)) is not None:
+    if (mask := lists_of(rows, name)) is not None:
         if (uneven := mask.present & (mask.lengths != ids.lengths)).any():
-            raise _wrong(rows, uneven, f"{name} and {IDS} differ in length. It needs one value for each token.")
+            raise wrong_row(rows, uneven, f"{name} and {IDS} differ in length. It needs one value for each token.")
         flags[np.repeat(mask.present, ids.lengths)] = mask.values
     return flags
 
 
-def _labelled(rows: pa.RecordBatch, ids: _Lists, real: NDArray[np.bool_]) -> NDArray[np.bool_]:
+def _labelled(rows: pa.RecordBatch, ids: Lists, real: NDArray[np.bool_]) -> NDArray[np.bool_]:
     """False where `labels` has -100. The name is also a common one for a user's classes or tags."""
     flags = np.ones(len(ids.values), bool)
     if "labels" not in rows.schema.names or not _holds_numbers(rows.column("labels").type):
         return flags
-    if (labels := _lists(rows, "labels")) is None:
+    if (labels := lists_of(rows, "labels")) is None:
         return flags
     fits = labels.present & (labels.lengths == ids.lengths)
     places, values = np.repeat(fits, ids.lengths), labels.values[np.repeat(fits, labels.lengths)]
@@ -131,26 +131,26 @@ def _labelled(rows: pa.RecordBatch, ids: _Lists, real: NDArray[np.bool_]) -> NDA
     if "loss_mask" in rows.schema.names:
         unfit &= to_numpy(rows.column("loss_mask").is_null())
     if unfit.any():
-        raise _wrong(rows, unfit, f"labels must equal {IDS}, not shifted, with -100 where a token is no target.")
+        raise wrong_row(rows, unfit, f"labels must equal {IDS}, not shifted, with -100 where a token is no target.")
     return flags
 
 
 def _cut(rows: pa.RecordBatch, row_lengths: Numbers) -> tuple[Numbers, Numbers]:
     """The length of each sequence, and how many each row has."""
     name = next((name for name in _LENGTHS if name in rows.schema.names), SEQ_LENS)
-    if (packs := _lists(rows, name)) is None:
+    if (packs := lists_of(rows, name)) is None:
         return row_lengths, np.ones(len(rows), np.int64)
     bounds = offsets_of(packs.lengths)
     sums, negatives = (np.diff(offsets_of(values)[bounds]) for values in (packs.values, packs.values < 0))
     if (uneven := packs.present & ((sums != row_lengths) | (negatives > 0))).any():
-        raise _wrong(rows, uneven, f"{name} must hold lengths that add up to that of {IDS}.")
+        raise wrong_row(rows, uneven, f"{name} must hold lengths that add up to that of {IDS}.")
     counts = np.where(packs.present, packs.lengths, 1)
     lengths = np.repeat(row_lengths, counts)
     lengths[np.repeat(packs.present, counts)] = packs.values
     return lengths, counts
 
 
-def _origins(rows: pa.RecordBatch, counts: Numbers) -> pa.Array:
+def origins_of(rows: pa.RecordBatch, counts: Numbers) -> pa.Array:
     sources, lines = constant(NAME, len(rows)), to_arrow(np.arange(len(rows)) + 1)
     if {SOURCE, LINE} <= set(rows.schema.names):
         sources, lines = rows.column(SOURCE), rows.column(LINE)
@@ -160,7 +160,7 @@ def _origins(rows: pa.RecordBatch, counts: Numbers) -> pa.Array:
         lines, offsets = list_parts(lines)
         sources, places, given = sources.flatten(), offsets[:-1], np.diff(offsets)
     if (uneven := (given != counts) & (given != 1)).any():
-        raise _wrong(rows, uneven, f"a pack needs one origin in {SOURCE} and {LINE} for each length in {SEQ_LENS}.")
+        raise wrong_row(rows, uneven, f"a pack needs one origin in {SOURCE} and {LINE} for each length in {SEQ_LENS}.")
     names = pc.binary_join_element_wise(sources.cast(pa.string()), lines.cast(pa.string()), constant(":", len(lines)))
     # The sequences of a row with a single origin share it.
     within = np.arange(counts.sum()) - np.repeat(offsets_of(counts)[:-1], counts)

@@ -37,9 +37,19 @@ class Head(NamedTuple):
 
 def token_logprobs(hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
     """log softmax(head.logits(hidden))[i, targets[i]] for each row i. The products run in the dtype of `hidden`."""
+    return _apply(hidden, head, targets, None)
+
+
+def token_logprobs_and_entropies(hidden: Tensor, head: Head, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """With each row's entropy, −Σ p log p, which has no gradient."""
+    entropies = hidden.new_empty(len(hidden), dtype=_wide(hidden))
+    return _apply(hidden, head, targets, entropies), entropies
+
+
+def _apply(hidden: Tensor, head: Head, targets: Tensor, entropies: Tensor | None) -> Tensor:
     wants_gradient = torch.is_grad_enabled() and hidden.requires_grad
     with torch.autocast(hidden.device.type, enabled=False):
-        result: Tensor = _TokenLogprobs.apply(hidden, *head, targets, wants_gradient)  # type: ignore[no-untyped-call]
+        result: Tensor = _TokenLogprobs.apply(hidden, *head, targets, wants_gradient, entropies)  # type: ignore[no-untyped-call]
     return result
 
 
@@ -69,10 +79,15 @@ def _cap_slope(head: Head, logits: Tensor) -> Tensor | None:
     return 1 - (logits / head.softcap).square() if head.softcap else None
 
 
-def _scan(hidden: Tensor, head: Head, targets: Tensor, with_slopes: bool) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The targets' logits, each row's log-sum-exp, and if asked the gradient of their difference for the row."""
+def _scan(
+    hidden: Tensor, head: Head, targets: Tensor, with_slopes: bool, entropies: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The targets' logits, each row's log-sum-exp, and if asked the gradient of their difference for the row.
+
+    It fills `entropies`, if given.
+    """
     peak = hidden.new_full((len(hidden), 1), -torch.inf, dtype=_wide(hidden))
-    picked, rest = torch.zeros_like(peak), torch.zeros_like(peak)
+    picked, rest, moment = torch.zeros_like(peak), torch.zeros_like(peak), torch.zeros_like(peak)
     expected = torch.zeros_like(hidden, dtype=peak.dtype) if with_slopes else None
     for columns in _spans(len(head.weight), _tile(hidden)[1]):
         logits = head.logits(hidden, columns)
@@ -81,14 +96,18 @@ def _scan(hidden: Tensor, head: Head, targets: Tensor, with_slopes: bool) -> tup
         cap_slope = _cap_slope(head, logits) if with_slopes else None
         higher = torch.maximum(peak, logits.amax(1, keepdim=True))
         shrink, peak = (peak - higher).exp_(), higher
+        odds = (logits.sub_(peak) if entropies is None else logits - peak).exp_()
+        if entropies is not None:
+            moment.mul_(shrink).add_(logits.mul_(odds).sum(1, keepdim=True))
         # The target's own term is left out: near certainty it would cancel the rest in BF16.
-        odds = logits.sub_(peak).exp_()
         odds.scatter_(1, place, odds.gather(1, place).masked_fill_(inside, 0))
         rest.mul_(shrink).add_(odds.sum(1, keepdim=True))
         if expected is not None:
             odds = odds if cap_slope is None else odds.mul_(cap_slope)
             expected.mul_(shrink).add_(odds.to(hidden.dtype) @ head.weight[columns].to(hidden.dtype))
     total = rest + (picked - peak).exp()
+    if entropies is not None:
+        entropies.copy_((peak + total.log() - moment / total)[:, 0].clamp(min=0))
     if expected is not None:
         cap_slope = _cap_slope(head, picked)
         own = head.weight[targets].to(hidden.dtype) * (rest if cap_slope is None else rest * cap_slope)
@@ -107,6 +126,7 @@ class _TokenLogprobs(torch.autograd.Function):
         softcap: float | None,
         targets: Tensor,
         wants_gradient: bool,
+        entropies: Tensor | None,
     ) -> Tensor:
         head = Head(weight, bias, scale, softcap)
         ctx.head_trains = any(ctx.needs_input_grad[1:3])
@@ -114,7 +134,8 @@ class _TokenLogprobs(torch.autograd.Function):
         picked, normalisers = hidden.new_empty((2, len(hidden)), dtype=_wide(hidden))
         slopes = torch.empty_like(hidden, dtype=picked.dtype) if with_slopes else None
         for rows in _spans(len(hidden), _tile(hidden)[0]):
-            picked[rows], normalisers[rows], slope = _scan(hidden[rows], head, targets[rows], with_slopes)
+            own = None if entropies is None else entropies[rows]
+            picked[rows], normalisers[rows], slope = _scan(hidden[rows], head, targets[rows], with_slopes, own)
             if slopes is not None and slope is not None:
                 slopes[rows] = slope
         ctx.scale, ctx.softcap = scale, softcap
@@ -124,7 +145,7 @@ class _TokenLogprobs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         if not ctx.head_trains:
-            return ctx.saved_tensors[0] * upstream[:, None], *[None] * 6
+            return ctx.saved_tensors[0] * upstream[:, None], *[None] * 7
         hidden, weight, bias, targets, normalisers = ctx.saved_tensors
         head = Head(weight, bias, ctx.scale, ctx.softcap)
         of_hidden = torch.zeros_like(hidden, dtype=normalisers.dtype)
@@ -145,4 +166,4 @@ class _TokenLogprobs(torch.autograd.Function):
                 of_hidden[rows] += of_logits @ weight[columns].to(hidden.dtype)
                 if of_weight is not None:
                     of_weight[columns] += of_logits.T @ hidden[rows]
-        return of_hidden, of_weight, of_bias, *[None] * 4
+        return of_hidden, of_weight, of_bias, *[None] * 5

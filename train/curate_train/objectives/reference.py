@@ -1,0 +1,95 @@
+"""The policy that training stays near: by default the trained one as it was at the start, adapters included."""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from curate_train.data.replies import Replies
+from curate_train.forward.frozen import check_apart, frozen
+from curate_train.forward.packed import PackedModel
+from curate_train.forward.replies import reply_logprobs
+from curate_train.loop import ranks
+from curate_train.models.parts import evaluating
+from curate_train.models.weights import sample_digest
+
+
+class Reference:
+    """Without a `model` of its own it copies only what trains, on first use, and swaps that into the policy.
+
+    A trainer keeps it, so that a later evaluation or a second call to `train` still compares with the start.
+    """
+
+    def __init__(self, policy: nn.Module, model: nn.Module | None, fuse: bool) -> None:
+        if model is not None:
+            check_apart(policy, model, "reference")
+        self._own, self._fuse = None if model is None else PackedModel(model), fuse
+        self._start: dict[nn.Parameter, Tensor] = {}
+
+    @contextmanager
+    def active(self, policy: PackedModel) -> Iterator[None]:
+        self._policy = policy
+        if self._own is not None:
+            with frozen(self._own, policy.device, self._fuse):
+                yield
+            return
+        for weight in policy.model.parameters():
+            if weight.requires_grad and weight not in self._start:
+                narrow = weight.detach().to(torch.bfloat16, copy=True)
+                self._start[weight] = narrow if torch.equal(narrow.to(weight), weight) else weight.detach().clone()
+        yield
+
+    def identity(self) -> dict[str, str]:
+        weights = self._start.values() if self._own is None else self._own.model.parameters()
+        return {"hash of the reference's weights": sample_digest(weights)}
+
+    @contextmanager
+    def in_use(self) -> Iterator[PackedModel]:
+        """Not between a forward pass of the policy and its backward pass."""
+        trained = {weight: weight.data for weight in self._start}
+        try:
+            for weight, start in self._start.items():
+                weight.data = start.to(weight)
+            with torch.no_grad(), evaluating(self._policy.model):
+                yield self._own or self._policy
+        finally:
+            for weight, data in trained.items():
+                weight.data = data
+
+
+class ReferenceTotals:
+    """Each reply's log-probability under the reference, computed once, and shared by the ranks.
+
+    Checkpoints hold them: computed again beside other rows, they would differ in their last bits.
+    """
+
+    def __init__(self, reference: Reference) -> None:
+        self._reference = reference
+        self._known: dict[int, float] = {}
+
+    def of(self, passes: Sequence[Replies]) -> list[Tensor]:
+        """Every rank must call it."""
+        keys, new = [_keys(replies) for replies in passes], {}
+        if unknown := [(own, each) for own, each in zip(keys, passes, strict=True) if not self._known.keys() >= {*own}]:
+            with self._reference.in_use() as model:
+                for own, replies in unknown:
+                    new.update(zip(own, replies.totals(reply_logprobs(model, replies)).tolist(), strict=True))
+        for found in ranks.gather(new):
+            self._known.update({key: total for key, total in found.items() if key not in self._known})
+        return [torch.tensor([self._known[key] for key in own]) for own in keys]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"keys": torch.tensor([*self._known], dtype=torch.long), "totals": torch.tensor([*self._known.values()])}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._known = dict(zip(state["keys"].tolist(), state["totals"].tolist(), strict=True))
+
+
+def _keys(replies: Replies) -> list[int]:
+    return [
+        int.from_bytes(hashlib.blake2b(ids.numpy(), digest_size=8, salt=prompt.to_bytes(8)).digest(), signed=True)
+        for ids, prompt in zip(replies.sequences(), replies.prompt_lengths.tolist(), strict=True)
+    ]

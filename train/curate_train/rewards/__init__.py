@@ -1,0 +1,1 @@
+"""What tells a good completion from a bad one."""

@@ -1,0 +1,113 @@
+"""Rewards as trainers see them, and users' functions in that form."""
+
+import inspect
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from curate.errors import SettingError
+
+# The data's columns, with `completion`, `completion_ids` and `truncated`.
+Sample = Mapping[str, Any]
+_BATCHED = {"prompts": "prompt", "completions": "completion"}
+
+
+@dataclass(frozen=True)
+class Score:
+    """`value` is None if the reward failed, and `failure` then says how. `parts` are logged by name."""
+
+    value: float | None
+    parts: Mapping[str, float] = field(default_factory=dict)
+    failure: str | None = None
+
+
+class RewardFunction(ABC):
+    name: str
+
+    @abstractmethod
+    def score(self, samples: Sequence[Sample]) -> list[Score]: ...
+
+    def check(self, columns: Collection[str]) -> None:  # noqa: B027
+        """Before any work, refuse samples that have only these keys."""
+
+    def active(self, device: torch.device) -> AbstractContextManager[Any]:
+        """Open while a trainer runs."""
+        return nullcontext()
+
+
+def as_reward(reward: object) -> RewardFunction:
+    if isinstance(reward, RewardFunction):
+        return reward
+    if not callable(reward) or isinstance(reward, torch.nn.Module):
+        raise SettingError(
+            f"A reward is a function such as `lambda completion, answer: answer in completion`, or a reward function "
+            f"of curate_train, and not a {type(reward).__name__}."
+        )
+    return _Function(reward)
+
+
+def require(name: str, needed: Collection[str], columns: Collection[str]) -> None:
+    if lacking := [each for each in needed if each not in columns]:
+        advice = " A model with no tokenizer gives only completion_ids." * (lacking[0] == "completion")
+        raise SettingError(f"The reward {name} needs {lacking[0]!r}, and there are only: {', '.join(columns)}.{advice}")
+
+
+class _Function(RewardFunction):
+    """Its parameters are filled by name. One that has `completions` takes whole lists, as TRL's rewards do."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        named = getattr(function, "func", function)
+        self.name = getattr(named, "__name__", type(named).__name__).strip("<>")
+        try:
+            parameters = inspect.signature(function).parameters.values()
+        except ValueError:
+            raise SettingError(f"The reward {self.name} does not name its parameters. Wrap it in a lambda.") from None
+        if any(each.kind == each.POSITIONAL_ONLY and each.default is each.empty for each in parameters):
+            raise SettingError(f"The reward {self.name} must take its arguments by name. Wrap it in a lambda.")
+        by_name = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+        self._takes_all = any(each.kind == each.VAR_KEYWORD for each in parameters)
+        self._names = {each.name for each in by_name}
+        self._is_batched = "completions" in self._names
+        self._required = [each.name for each in by_name if each.default is each.empty]
+
+    def check(self, columns: Collection[str]) -> None:
+        renamed = _BATCHED if self._is_batched else {}
+        require(self.name, [renamed.get(name, name) for name in self._required], columns)
+
+    def score(self, samples: Sequence[Sample]) -> list[Score]:
+        if not samples:
+            return []
+        if not self._is_batched and len(samples) > 1:
+            return [score for sample in samples for score in self.score([sample])]
+        try:
+            values = list(self._call(_as_lists(samples))) if self._is_batched else [self._call(samples[0])]
+        except Exception as error:
+            if len(samples) > 1:  # Only the samples that are to blame are to be lost.
+                return [score for sample in samples for score in self.score([sample])]
+            return [Score(None, failure=f"{self.name} raised {type(error).__name__}: {error}")]
+        if len(values) != len(samples):
+            raise SettingError(f"The reward {self.name} gave {len(values)} values for {len(samples)} completions.")
+        return [self._as_score(value) for value in values]
+
+    def _call(self, arguments: Sample) -> Any:
+        return self._function(**{name: each for name, each in arguments.items() if self._takes_all or name in self._names})
+
+    def _as_score(self, value: Any) -> Score:
+        try:
+            number = math.nan if isinstance(value, str | bytes) else float(value)
+        except (TypeError, ValueError, RuntimeError, OverflowError):
+            number = math.nan
+        return Score(number) if math.isfinite(number) else Score(None, failure=f"{self.name} gave {value!r:.80}")
+
+
+def _as_lists(samples: Sequence[Sample]) -> dict[str, list[Any]]:
+    lists = {name: [sample[name] for sample in samples] for name in samples[0]}
+    if "completion" in lists and isinstance(samples[0].get("prompt"), list):
+        lists["completion"] = [[{"role": "assistant", "content": text}] for text in lists["completion"]]
+    return lists | {plural: lists.pop(name) for plural, name in _BATCHED.items() if name in lists}

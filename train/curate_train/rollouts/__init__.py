@@ -1,0 +1,1 @@
+"""Rows that the policy makes itself: sampled, rewarded, and dealt out as steps."""

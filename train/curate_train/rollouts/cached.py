@@ -1,0 +1,60 @@
+"""Sampling in the training process, with a KV cache."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from curate_train.rollouts.interface import Completion, RolloutPrompt, Sampling
+
+
+class CachedRollouts:
+    """A prompt is computed once for its group, and a row leaves the batch when it stops."""
+
+    @torch.no_grad()
+    def generate(
+        self, model: nn.Module, prompts: Sequence[RolloutPrompt], sampling: Sampling
+    ) -> list[list[Completion]]:
+        if not prompts:
+            return []
+        device, size, limit = next(model.parameters()).device, sampling.group_size, sampling.max_new_tokens
+        rows = [torch.tensor(prompt.ids, device=device) for prompt in prompts]
+        ids, mask = (pad_sequence(each, True, padding_side="left") for each in (rows, [*map(torch.ones_like, rows)]))
+        positions = (mask.cumsum(1) - 1).clamp(min=0)
+        output = model(input_ids=ids, attention_mask=mask, position_ids=positions, use_cache=True, logits_to_keep=1)
+        draws = np.concatenate([np.random.default_rng(prompt.seed).random((size, limit)) for prompt in prompts])
+        chances, stops = torch.tensor(draws, device=device), torch.tensor(sampling.stop_ids, device=device)
+        written = torch.full((len(draws), limit), -1, device=device)
+        live = torch.arange(len(draws), device=device)
+        sources, logits = live // size, output.logits[live // size, -1]
+        for place in range(limit):
+            written[live, place] = tokens = _draw(logits, chances[live, place], sampling)
+            going = ~torch.isin(tokens, stops)
+            live, sources = live[going], sources[going]
+            if not len(live) or place == limit - 1:
+                break
+            output.past_key_values.reorder_cache(sources)
+            mask = nn.functional.pad(mask[sources], (0, 1), value=1)
+            output = model(
+                input_ids=tokens[going, None],
+                attention_mask=mask,
+                position_ids=mask.sum(1, keepdim=True) - 1,
+                past_key_values=output.past_key_values,
+                use_cache=True,
+            )
+            sources, logits = torch.arange(len(live), device=device), output.logits[:, -1]
+        kept = [[token for token in row if token >= 0] for row in written.tolist()]
+        done = [Completion(row, row[-1] not in sampling.stop_ids) for row in kept]
+        return [done[first : first + size] for first in range(0, len(done), size)]
+
+
+def _draw(logits: Tensor, chances: Tensor, sampling: Sampling) -> Tensor:
+    """By each row's own number in [0, 1), so that its token does not depend on the other rows."""
+    odds = (logits.float() / sampling.temperature).softmax(-1)
+    if sampling.top_p < 1:
+        ranked, order = odds.sort(descending=True)
+        odds = odds.scatter(1, order, ranked * (ranked.cumsum(1) - ranked < sampling.top_p))
+    bounds = odds.cumsum(1, dtype=torch.float64)
+    return torch.searchsorted(bounds, chances[:, None] * bounds[:, -1:], right=True)[:, 0]

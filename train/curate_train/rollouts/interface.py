@@ -1,0 +1,43 @@
+"""What a trainer asks of whatever samples from its policy. An inference server can stand behind this."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+from torch import nn
+
+
+@dataclass(frozen=True)
+class RolloutPrompt:
+    """`seed` decides its completions. `row` has the data's columns."""
+
+    ids: Sequence[int]
+    seed: int
+    row: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    group_size: int = 1
+    max_new_tokens: int = 256
+    temperature: float = 1.0
+    top_p: float = 1.0
+    stop_ids: tuple[int, ...] = ()
+
+
+class Completion(NamedTuple):
+    """`ids` end with the token that stopped them, unless they were `truncated` at the limit."""
+
+    ids: Sequence[int]
+    truncated: bool
+
+
+@runtime_checkable
+class Rollouts(Protocol):
+    def generate(
+        self, model: nn.Module, prompts: Sequence[RolloutPrompt], sampling: Sampling
+    ) -> Sequence[Sequence[Completion]]:
+        """A group for each prompt, from `model` as it is now: a server must take its new weights first.
+
+        The model is in evaluation mode, under the run's autocast and with no gradients.
+        """
