@@ -8,6 +8,7 @@ from torch import nn
 
 from curate.errors import SettingError
 from curate_train.forward.packed import PackedModel
+from curate_train.forward.scores import Scorer
 from curate_train.fused.swap import fused_layers
 from curate_train.models.parts import evaluating, transformer_of
 from curate_train.models.tokenizer import tokenizer_of
@@ -15,7 +16,7 @@ from curate_train.precision.policy import compute_dtype, master_weights
 
 
 @contextmanager
-def frozen(model: PackedModel, device: torch.device, fuse: bool) -> Iterator[None]:
+def frozen(model: PackedModel | Scorer, device: torch.device, fuse: bool) -> Iterator[None]:
     """On `device`, in the format of the autocast that is in force. All but the move is undone afterwards."""
     with ExitStack() as stack:
         for weight in model.model.to(device).parameters():
@@ -31,6 +32,12 @@ def frozen(model: PackedModel, device: torch.device, fuse: bool) -> Iterator[Non
 
 def check_apart(trained: nn.Module, other: nn.Module, role: str) -> None:
     """Refuse a model that would change along with the trained one, or that reads its ids as other words."""
+    check_unshared(trained, other, role)
+    if not same_vocabulary(trained, other):
+        raise SettingError(f"The {role} has another vocabulary than the model that trains. It must have the same.")
+
+
+def check_unshared(trained: nn.Module, other: nn.Module, role: str) -> None:
     if transformer_of(other) is transformer_of(trained) or not set(other.parameters()).isdisjoint(
         weight for weight in trained.parameters() if weight.requires_grad
     ):
@@ -38,8 +45,10 @@ def check_apart(trained: nn.Module, other: nn.Module, role: str) -> None:
             f"The {role} shares weights with the model that trains, so it would change too. Adapters go into a model "
             "in place. Load a second copy."
         )
-    ours, theirs = (tokenizer_of(model) for model in (trained, other))
-    sizes = [transformer_of(model).get_input_embeddings().weight.shape[0] for model in (trained, other)]
-    differs = sizes[0] != sizes[1] if ours is None or theirs is None else ours.get_vocab() != theirs.get_vocab()
-    if differs:
-        raise SettingError(f"The {role} has another vocabulary than the model that trains. It must have the same.")
+
+
+def same_vocabulary(*models: nn.Module) -> bool:
+    """If one of two has no tokenizer, only the sizes can be compared."""
+    ours, theirs = map(tokenizer_of, models)
+    sizes = {transformer_of(model).get_input_embeddings().weight.shape[0] for model in models}
+    return len(sizes) == 1 if ours is None or theirs is None else bool(ours.get_vocab() == theirs.get_vocab())

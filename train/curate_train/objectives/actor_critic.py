@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from curate.buffers import to_numpy
 from curate_train.forward.packed import PackedModel
 from curate_train.forward.replies import states_at
+from curate_train.forward.scores import head_outputs
 from curate_train.losses.policy import clipped_value_loss
 from curate_train.objectives.objective import Loss
 from curate_train.objectives.policy_gradient import PolicyGradient, Trial
@@ -40,10 +41,7 @@ class Critic(nn.Module):
         self.head, self.body = head, body
 
     def forward(self, states: Tensor) -> Tensor:
-        # In BF16, a value near 1 would have steps of 0.004.
-        with torch.autocast(states.device.type, enabled=False):
-            values: Tensor = self.head(states.to(next(self.head.parameters()).dtype))
-        return values[:, 0].float()
+        return head_outputs(self.head, states)[:, 0]
 
 
 class ActorCritic(PolicyGradient):

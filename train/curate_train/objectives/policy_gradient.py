@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -66,8 +66,11 @@ class PolicyGradient(ReplyObjective[Trial]):
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        with super().active(), self._reward.active(self.policy.device):
+        with super().active(), self._reward.active(self.policy.model):
             yield
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"the reward": self._reward.identity()}
 
     def passes(self, micro_batches: Sequence[pa.RecordBatch]) -> list[Pass[Trial]]:
         passes = []

@@ -1,14 +1,17 @@
 """Rewards as trainers see them, and users' functions in that form."""
 
+import hashlib
 import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from itertools import count
+from numbers import Real
 from typing import Any
 
-import torch
+from torch import nn
 
 from curate.errors import SettingError
 
@@ -35,20 +38,40 @@ class RewardFunction(ABC):
     def check(self, columns: Collection[str]) -> None:  # noqa: B027
         """Before any work, refuse samples that have only these keys."""
 
-    def active(self, device: torch.device) -> AbstractContextManager[Any]:
+    def active(self, policy: nn.Module) -> AbstractContextManager[Any]:
         """Open while a trainer runs."""
         return nullcontext()
+
+    def identity(self) -> object:
+        """As JSON, what must be the same for a checkpoint to belong to a run with this reward."""
+        return self.name
+
+    def __call__(self, completion: str | None = None, **columns: Any) -> float | None:
+        """The reward of one completion, or None if it failed."""
+        sample = columns if completion is None else columns | {"completion": completion}
+        self.check(list(sample))
+        return self.score([sample])[0].value
 
 
 def as_reward(reward: object) -> RewardFunction:
     if isinstance(reward, RewardFunction):
         return reward
-    if not callable(reward) or isinstance(reward, torch.nn.Module):
+    if not callable(reward) or isinstance(reward, nn.Module):
         raise SettingError(
-            f"A reward is a function such as `lambda completion, answer: answer in completion`, or a reward function "
-            f"of curate_train, and not a {type(reward).__name__}."
+            f"A reward is a function such as `lambda completion, answer: answer in completion`, and not a "
+            f"{type(reward).__name__}. A model goes into ModelRewardFunction(model)."
         )
     return _Function(reward)
+
+
+def check_weight(weight: float) -> float:
+    if not isinstance(weight, Real) or isinstance(weight, bool) or not math.isfinite(weight):
+        raise SettingError(f"A reward's weight must be a finite number, not {weight!r}.")
+    return float(weight)
+
+
+def fresh_name(name: str, taken: Collection[str]) -> str:
+    return next(each for number in count(1) if (each := name if number == 1 else f"{name}_{number}") not in taken)
 
 
 def require(name: str, needed: Collection[str], columns: Collection[str]) -> None:
@@ -75,6 +98,14 @@ class _Function(RewardFunction):
         self._names = {each.name for each in by_name}
         self._is_batched = "completions" in self._names
         self._required = [each.name for each in by_name if each.default is each.empty]
+
+    def identity(self) -> object:
+        """By its own instructions and constants. What it calls, and the values that it closes over, are not seen."""
+        if (code := getattr(getattr(self._function, "func", self._function), "__code__", None)) is None:
+            return self.name
+        constants = [each for each in code.co_consts if isinstance(each, str | int | float)]
+        digest = hashlib.sha256(code.co_code + repr((code.co_names, constants)).encode())
+        return f"{self.name}, with the code {digest.hexdigest()[:8]}"
 
     def check(self, columns: Collection[str]) -> None:
         renamed = _BATCHED if self._is_batched else {}

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from curate.errors import SettingError
 from curate_train.rollouts.interface import Completion, RolloutPrompt, Sampling
 
 
@@ -24,6 +25,8 @@ class CachedRollouts:
         ids, mask = (pad_sequence(each, True, padding_side="left") for each in (rows, [*map(torch.ones_like, rows)]))
         positions = (mask.cumsum(1) - 1).clamp(min=0)
         output = model(input_ids=ids, attention_mask=mask, position_ids=positions, use_cache=True, logits_to_keep=1)
+        if getattr(output, "past_key_values", None) is None:
+            raise SettingError("This model keeps no KV cache. Give the trainer rollouts= of your own.")
         draws = np.concatenate([np.random.default_rng(prompt.seed).random((size, limit)) for prompt in prompts])
         chances, stops = torch.tensor(draws, device=device), torch.tensor(sampling.stop_ids, device=device)
         written = torch.full((len(draws), limit), -1, device=device)
@@ -35,7 +38,8 @@ class CachedRollouts:
             live, sources = live[going], sources[going]
             if not len(live) or place == limit - 1:
                 break
-            output.past_key_values.reorder_cache(sources)
+            if not place or len(live) < len(going):
+                output.past_key_values.reorder_cache(sources)
             mask = nn.functional.pad(mask[sources], (0, 1), value=1)
             output = model(
                 input_ids=tokens[going, None],

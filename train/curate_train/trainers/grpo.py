@@ -145,13 +145,20 @@ class GSPOConfig(GroupConfig):
         clip_epsilon_low: How far a completion's ratio may fall below 1.
         clip_epsilon_high: How far it may rise above 1.
         kl_coeff: The weight of the KL from the reference. At 0 there is no reference, and no KL is reported.
+        sampling_temperature: If given, it sets temperature.
     """
 
     clip_epsilon_low: float = 3e-4
     clip_epsilon_high: float = 4e-4
     kl_coeff: float = 0.0
+    sampling_temperature: float | None = None
 
     def __post_init__(self) -> None:
+        if self.sampling_temperature is not None:
+            check_positive(self, "sampling_temperature")
+            if self.temperature not in (GSPOConfig.temperature, self.sampling_temperature):
+                refuse(self, "sampling_temperature", "left out when temperature is given")
+            object.__setattr__(self, "temperature", self.sampling_temperature)
         super().__post_init__()
         check_positive(self, "clip_epsilon_low", "clip_epsilon_high")
 

@@ -17,7 +17,7 @@ from curate_train.models.parts import transformer_of
 from curate_train.models.tokenizer import end_of_turn, tokenizer_of
 from curate_train.objectives.policy_gradient import PolicyGradient
 from curate_train.objectives.reference import Reference
-from curate_train.rewards.base import as_reward
+from curate_train.rewards.composite import one_reward
 from curate_train.rollouts.cached import CachedRollouts
 from curate_train.rollouts.explorer import Explorer
 from curate_train.rollouts.interface import Rollouts, Sampling
@@ -95,7 +95,7 @@ class OnlineTrainer(Trainer[Config]):
             raise SettingError(f"{name}: with kl_coeff=0 the reference would have no effect. Leave it out.")
         if rollouts is not None and not isinstance(rollouts, Rollouts):
             raise SettingError(f"{name}: rollouts must have the method `generate`, as curate_train.Rollouts says.")
-        self._reward, self._rollouts = as_reward(reward), rollouts or CachedRollouts()
+        self._reward, self._rollouts = one_reward(reward), rollouts or CachedRollouts()
         self._reference = Reference(model, reference, self.config.fuse_layers) if anchored else None
         if any(getattr(each, "lora_dropout", 0) for each in getattr(model, "peft_config", {}).values()):
             log.warning(f"{name} trains without the adapter's dropout, which would make the loss see another policy.")
