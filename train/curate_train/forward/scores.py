@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from curate.errors import InputError, SettingError
 from curate_train.forward.packed import PackedModel
-from curate_train.models.parts import transformer_of
+from curate_train.models.parts import is_classifier, transformer_of
 
 
 def head_outputs(head: nn.Module, states: Tensor) -> Tensor:
@@ -26,10 +26,10 @@ class Scorer:
 
     def __init__(self, model: nn.Module) -> None:
         self.model, self.transformer = model, transformer_of(model)
-        if not type(self.transformer).__name__.endswith("ForSequenceClassification"):
+        if not is_classifier(model):
             raise SettingError(
-                f"{type(self.transformer).__name__} has no head that scores a sequence. Load it with "
-                "load_reward_model(name), or with AutoModelForSequenceClassification."
+                f"{type(self.transformer).__name__} has no head that scores a sequence. RewardModelTrainer "
+                "trains one, and load_reward_model(name) loads one."
             )
         self.config = self.transformer.config.get_text_config()
         self.outputs: int = self.transformer.config.num_labels

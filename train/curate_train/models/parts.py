@@ -26,6 +26,10 @@ def transformer_of(model: object) -> Any:
     return transformer
 
 
+def is_classifier(model: nn.Module) -> bool:
+    return type(transformer_of(model)).__name__.endswith("ForSequenceClassification")
+
+
 @contextmanager
 def evaluating(model: nn.Module, training: bool = False) -> Iterator[None]:
     """Afterwards each module has the mode that it had."""

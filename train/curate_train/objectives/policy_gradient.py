@@ -1,5 +1,6 @@
 """The clipped policy loss on rollouts. GRPO, DAPO, Dr. GRPO and GSPO are settings of it, and PPO adds a critic."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -70,7 +71,8 @@ class PolicyGradient(ReplyObjective[Trial]):
             yield
 
     def identity(self) -> dict[str, Any]:
-        return super().identity() | {"the reward": self._reward.identity()}
+        # Another Python compiles a function to other code, so there this entry is passed over.
+        return super().identity() | {f"the reward ({sys.implementation.cache_tag})": self._reward.identity()}
 
     def passes(self, micro_batches: Sequence[pa.RecordBatch]) -> list[Pass[Trial]]:
         passes = []

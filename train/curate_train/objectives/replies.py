@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import pyarrow as pa
+import torch
 from torch import nn
 
 from curate_train.data.replies import PROMPT, token_lists
@@ -37,13 +38,23 @@ class ReplyObjective(Objective[Data]):
 
     @property
     def pass_limit(self) -> int | None:
-        return self._pass_tokens or (CPU_PASS_TOKENS if self.policy.device.type == "cpu" else None)
+        return pass_limit(self._pass_tokens, self.policy.device)
 
     def cut(self, micro_batches: Sequence[pa.RecordBatch], columns: Sequence[str]) -> list[tuple[pa.RecordBatch, int]]:
-        """The rows of each pass, and its tokens: those of each row's prompt and replies."""
-        passes = []
-        for rows in filter(len, micro_batches):
-            sizes = [token_lists(rows, name).lengths.tolist() for name in (PROMPT, *columns)]
-            tokens = list(map(sum, zip(*sizes, strict=True)))
-            passes += [(rows[span], sum(tokens[span])) for span in spans_within(tokens, self.pass_limit)]
-        return passes
+        return cut_rows(micro_batches, columns, self.pass_limit)
+
+
+def pass_limit(pass_tokens: int | None, device: torch.device) -> int | None:
+    return pass_tokens or (CPU_PASS_TOKENS if device.type == "cpu" else None)
+
+
+def cut_rows(
+    micro_batches: Sequence[pa.RecordBatch], columns: Sequence[str], limit: int | None
+) -> list[tuple[pa.RecordBatch, int]]:
+    """The rows of each pass, and its tokens: those of each row's prompt and replies."""
+    passes = []
+    for rows in filter(len, micro_batches):
+        sizes = [token_lists(rows, name).lengths.tolist() for name in (PROMPT, *columns)]
+        tokens = list(map(sum, zip(*sizes, strict=True)))
+        passes += [(rows[span], sum(tokens[span])) for span in spans_within(tokens, limit)]
+    return passes

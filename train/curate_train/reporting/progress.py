@@ -22,10 +22,15 @@ def progress_display() -> Callback:
 def status(run: TrainingRun) -> str:
     """From the run's records alone, so that it is right from the moment of a resume. Evaluations are not timed."""
     parts = [f"step {run.step}/{run.total_steps}"]
-    if run.history:
-        parts.append("skipped" if "skipped" in run.history[-1] else f"loss {run.history[-1]['loss']:.4f}")
-    if run.evaluations and (held_out := run.evaluations[-1].get("eval_loss")) is not None:
-        parts.append(f"eval {held_out:.4f}")
+    last, held_out = (records[-1] if records else {} for records in (run.history, run.evaluations))
+    # The loss of a policy gradient stays near 0, and tells nothing.
+    name = "reward" if "reward" in last or "eval_reward" in held_out else "loss"
+    if last:
+        parts.append("skipped" if "skipped" in last or last[name] is None else f"{name} {last[name]:.4f}")
+    if (figure := held_out.get(f"eval_{name}")) is not None:
+        parts.append(f"eval {figure:.4f}")
+    if (accuracy := held_out.get("eval_accuracy")) is not None:
+        parts.append(f"accuracy {accuracy:.1%}")
     if recent := run.history[-_RECENT_STEPS:]:
         seconds = fmean(record["seconds"] for record in recent)
         parts.append(f"{fmean(record['tokens'] for record in recent) / seconds:,.0f} tokens/s")

@@ -35,7 +35,7 @@ class ModelRewardFunction(RewardFunction):
     name = "model"
 
     def __init__(self, model: nn.Module | str | os.PathLike[str], label: str | int | None = None) -> None:
-        self.model = model if isinstance(model, nn.Module) else load_reward_model(model, trained=True)
+        self.model = model if isinstance(model, nn.Module) else load_reward_model(model)
         self._scorer, self._tokenizer = Scorer(self.model), tokenizer_of(self.model)
         names = self._scorer.transformer.config.id2label
         chosen = [number for number, name in names.items() if label in (number, name, None)]

@@ -7,9 +7,12 @@ import pyarrow as pa
 import torch
 from torch import nn
 
+from curate.errors import SettingError
 from curate.settings import check_flags, check_number, check_positive
 from curate_train.forward.frozen import check_apart
-from curate_train.models.parts import scalar_head, transformer_of
+from curate_train.forward.scores import Scorer
+from curate_train.models.parts import transformer_of
+from curate_train.models.scoring import give_scalar_head
 from curate_train.objectives.actor_critic import ActorCritic, Critic, CriticSettings
 from curate_train.objectives.policy_gradient import Surrogate
 from curate_train.trainers.online import OnlineConfig, OnlineTrainer
@@ -63,16 +66,17 @@ class PPOTrainer(OnlineTrainer[PPOConfig]):
         self, model: nn.Module, config: PPOConfig | None = None, *, value_model: nn.Module | None = None, **others: Any
     ) -> None:
         super().__init__(model, config, **others)
-        head = None
         if value_model is not None:
             check_apart(model, value_model, "value model")
-            head = scalar_head(value_model)
-        if head is None:
-            output = transformer_of(model if value_model is None else value_model).get_output_embeddings()
-            head = torch.nn.utils.skip_init(nn.Linear, output.in_features, 1)
+            give_scalar_head(value_model)
+            if Scorer(value_model).outputs != 1 or not hasattr(transformer_of(value_model), "score"):
+                raise SettingError("The value model must be a causal one, with no head or with one output.")
+            self.critic = Critic(transformer_of(value_model).score, value_model)
+        else:
+            head = torch.nn.utils.skip_init(nn.Linear, transformer_of(model).get_output_embeddings().in_features, 1)
             for weight in head.parameters():
                 nn.init.zeros_(weight)
-        self.critic = Critic(head, value_model)
+            self.critic = Critic(head)
 
     def _objective(self) -> ActorCritic:
         config = self.config

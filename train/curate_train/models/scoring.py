@@ -1,0 +1,91 @@
+"""Models whose head scores a sequence: loading one, and making one out of a language model."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import nn
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelForSequenceClassification
+
+from curate.errors import InputError, SettingError
+from curate_train.adapters import files
+from curate_train.adapters.model import PeftModel
+from curate_train.models.parts import is_classifier, transformer_of
+from curate_train.models.tokenizer import load_tokenizer
+from curate_train.precision.policy import choose_device, has_bf16
+
+_HEAD = "score"
+
+
+def give_scalar_head(model: nn.Module, outputs: int = 1) -> None:
+    """A causal language model becomes transformers' classifier of its kind, with a head of zeros. A classifier stays."""
+    transformer = transformer_of(model)
+    if is_classifier(model):
+        return
+    kind: Any = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(transformer.config), None)
+    with torch.device("meta"):
+        pattern = kind and kind(transformer.config)
+    old = [name for name in transformer._modules if name != transformer.base_model_prefix]
+    is_plain = old == ["lm_head"] and type(transformer.lm_head) is nn.Linear
+    is_wrapped_by_others = model is not transformer and not isinstance(model, PeftModel)
+    if not pattern or set(pattern._modules) != {transformer.base_model_prefix, _HEAD} or not is_plain or is_wrapped_by_others:
+        raise SettingError(
+            f"This {type(transformer).__name__} has no head that scores a sequence, and cannot be given one. Load it "
+            f"with AutoModelForSequenceClassification and num_labels={outputs}, and add any adapter after that."
+        )
+    logging.getLogger("curate").info(f"The {type(transformer).__name__} becomes a {kind.__name__}.")
+    like = transformer.lm_head.weight
+    head = torch.nn.utils.skip_init(nn.Linear, like.shape[1], outputs, bias=False, device=like.device, dtype=like.dtype)
+    nn.init.zeros_(head.weight)
+    del transformer.lm_head
+    transformer.__class__, transformer.score = kind, head
+    transformer.num_labels = transformer.config.num_labels = outputs
+    transformer.all_tied_weights_keys = pattern.all_tied_weights_keys
+    if isinstance(model, PeftModel):
+        model._train_whole(_HEAD)
+
+
+def load_reward_model(name: str | os.PathLike[str], *, dtype: torch.dtype | None = None, device: str = "cpu") -> Any:
+    """A trained sequence classifier, or an adapter's folder for one, with its tokenizer as `model.tokenizer`."""
+    name = os.fspath(name)
+    folder = Path(name).expanduser()
+    if (folder / files.CONFIG).is_file() and not (folder / "config.json").is_file():
+        return _load_adapted(folder, dtype, device)
+    model, missing = _load_classifier(str(folder.absolute()) if folder.is_dir() else name, dtype, device)
+    if missing:
+        raise InputError(
+            f"{name} lacks {missing[0]}, so it is no trained reward model. To train one, give load_model({name!r}) to "
+            "RewardModelTrainer."
+        )
+    return model
+
+
+def _load_classifier(source: str, dtype: torch.dtype | None, device: str, **settings: Any) -> tuple[Any, list[str]]:
+    if dtype is None and not has_bf16(choose_device("auto")):
+        dtype = torch.float32
+    try:
+        loaded: Any = AutoModelForSequenceClassification.from_pretrained(
+            source, dtype=dtype or "auto", trust_remote_code=False, output_loading_info=True, **settings
+        )
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"{source} could not be loaded as a sequence classifier: {cause}") from error
+    model, report = loaded
+    model.tokenizer = load_tokenizer(source)
+    return model.to(choose_device(device, int(os.environ.get("LOCAL_RANK", 0)))), sorted(report["missing_keys"])
+
+
+def _load_adapted(folder: Path, dtype: torch.dtype | None, device: str) -> PeftModel:
+    saved = files.read_adapter(folder)
+    heads = [tensor for key, tensor in saved.tensors.items() if key.split(".")[2:3] in (["score"], ["classifier"])]
+    if not heads:
+        raise InputError(f"{folder} is an adapter with no head that scores, so it is no reward model.")
+    if not (base := saved.options.get("base_model_name_or_path")):
+        raise InputError(f"{folder} names no base model. Use PeftModel.from_pretrained(model, folder).")
+    model, _ = _load_classifier(base, dtype, device, num_labels=min(map(len, heads)))
+    if (folder / "tokenizer_config.json").is_file():
+        model.tokenizer = load_tokenizer(str(folder)) or model.tokenizer
+    return PeftModel.from_pretrained(model, folder)
