@@ -43,6 +43,39 @@ if TYPE_CHECKING:
     from curate_train.loop.config import LoopConfig as LoopConfig
     from curate_train.models.loading import load_model as load_model
     from curate_train.models.loading import save_model as save_model
+    from curate_train.models.scoring import load_reward_model as load_reward_model
+    from curate_train.rewards.composite import CompositeRewardFunction as CompositeRewardFunction
+    from curate_train.rewards.model import ModelRewardFunction as ModelRewardFunction
+    from curate_train.rewards.rules import RuleBasedRewardFunction as RuleBasedRewardFunction
+    from curate_train.rollouts.cached import CachedRollouts as CachedRollouts
+    from curate_train.rollouts.interface import Completion as Completion
+    from curate_train.rollouts.interface import RolloutPrompt as RolloutPrompt
+    from curate_train.rollouts.interface import Rollouts as Rollouts
+    from curate_train.rollouts.interface import Sampling as Sampling
+    from curate_train.trainers.alignment import RLAlignmentConfig as RLAlignmentConfig
+    from curate_train.trainers.alignment import RLAlignmentPipeline as RLAlignmentPipeline
+    from curate_train.trainers.alignment import TrainerType as TrainerType
+    from curate_train.trainers.grpo import DAPOConfig as DAPOConfig
+    from curate_train.trainers.grpo import DAPOTrainer as DAPOTrainer
+    from curate_train.trainers.grpo import DrGRPOConfig as DrGRPOConfig
+    from curate_train.trainers.grpo import DrGRPOTrainer as DrGRPOTrainer
+    from curate_train.trainers.grpo import GRPOConfig as GRPOConfig
+    from curate_train.trainers.grpo import GRPOTrainer as GRPOTrainer
+    from curate_train.trainers.grpo import GSPOConfig as GSPOConfig
+    from curate_train.trainers.grpo import GSPOTrainer as GSPOTrainer
+    from curate_train.trainers.ppo import PPOConfig as PPOConfig
+    from curate_train.trainers.ppo import PPOTrainer as PPOTrainer
+    from curate_train.trainers.preference import DPOConfig as DPOConfig
+    from curate_train.trainers.preference import DPOLossType as DPOLossType
+    from curate_train.trainers.preference import DPOTrainer as DPOTrainer
+    from curate_train.trainers.preference import KTOConfig as KTOConfig
+    from curate_train.trainers.preference import KTOTrainer as KTOTrainer
+    from curate_train.trainers.preference import ORPOConfig as ORPOConfig
+    from curate_train.trainers.preference import ORPOTrainer as ORPOTrainer
+    from curate_train.trainers.preference import SimPOConfig as SimPOConfig
+    from curate_train.trainers.preference import SimPOTrainer as SimPOTrainer
+    from curate_train.trainers.reward import RewardModelConfig as RewardModelConfig
+    from curate_train.trainers.reward import RewardModelTrainer as RewardModelTrainer
     from curate_train.trainers.sft import SFTConfig as SFTConfig
     from curate_train.trainers.sft import SFTTrainingPipeline as SFTTrainingPipeline
     from curate_train.transfer.config import FineTuneConfiguration as FineTuneConfiguration
@@ -56,16 +89,32 @@ _HOMES = {
     "AdapterPlacement": "adapters.bottleneck",
     "AdapterWeights": "adapters.held",
     "BiasMode": "adapters.config",
+    "CachedRollouts": "rollouts.cached",
     "Callback": "loop.callbacks",
     "CheckpointManager": "loop.checkpoints",
+    "Completion": "rollouts.interface",
+    "CompositeRewardFunction": "rewards.composite",
     "CurriculumIterator": "data.loaders",
     "CurriculumSchedule": "data.loaders",
+    "DAPOConfig": "trainers.grpo",
+    "DAPOTrainer": "trainers.grpo",
+    "DPOConfig": "trainers.preference",
+    "DPOLossType": "trainers.preference",
+    "DPOTrainer": "trainers.preference",
     "DoraConfig": "adapters.dora",
+    "DrGRPOConfig": "trainers.grpo",
+    "DrGRPOTrainer": "trainers.grpo",
     "DyLoraConfig": "adapters.dylora",
     "FineTuneConfiguration": "transfer.config",
+    "GRPOConfig": "trainers.grpo",
+    "GRPOTrainer": "trainers.grpo",
+    "GSPOConfig": "trainers.grpo",
+    "GSPOTrainer": "trainers.grpo",
     "GradientAccumulator": "loop.accumulator",
     "IA3Config": "adapters.ia3",
     "InitLoraWeights": "adapters.lora",
+    "KTOConfig": "trainers.preference",
+    "KTOTrainer": "trainers.preference",
     "LengthBucketingIterator": "data.loaders",
     "Loader": "data.loaders",
     "LoftQConfig": "adapters.loftq",
@@ -76,6 +125,11 @@ _HOMES = {
     "LoraAdapterCache": "adapters.cache",
     "LoraConfig": "adapters.lora",
     "LoraLayer": "adapters.lora",
+    "ModelRewardFunction": "rewards.model",
+    "ORPOConfig": "trainers.preference",
+    "ORPOTrainer": "trainers.preference",
+    "PPOConfig": "trainers.ppo",
+    "PPOTrainer": "trainers.ppo",
     "PackedSequence": "data.batches",
     "PaddingFreeBatch": "data.batches",
     "PeftConfig": "adapters.config",
@@ -85,15 +139,27 @@ _HOMES = {
     "PromptTuningConfig": "adapters.prompt",
     "PromptTuningInit": "adapters.prompt",
     "QLoraConfig": "adapters.qlora",
+    "RLAlignmentConfig": "trainers.alignment",
+    "RLAlignmentPipeline": "trainers.alignment",
     "Restored": "loop.checkpoints",
+    "RewardModelConfig": "trainers.reward",
+    "RewardModelTrainer": "trainers.reward",
+    "RolloutPrompt": "rollouts.interface",
+    "Rollouts": "rollouts.interface",
+    "RuleBasedRewardFunction": "rewards.rules",
     "SFTConfig": "trainers.sft",
     "SFTTrainingPipeline": "trainers.sft",
+    "Sampling": "rollouts.interface",
+    "SimPOConfig": "trainers.preference",
+    "SimPOTrainer": "trainers.preference",
+    "TrainerType": "trainers.alignment",
     "TrainingRun": "loop.callbacks",
     "TransferLearning": "transfer.learning",
     "TransferLearningHelper": "transfer.helper",
     "VeraConfig": "adapters.vera",
     "WeightedDataMixer": "data.loaders",
     "load_model": "models.loading",
+    "load_reward_model": "models.scoring",
     "save_model": "models.loading",
 }
 

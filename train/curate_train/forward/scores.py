@@ -56,7 +56,9 @@ class Scorer:
         if self._packed is None:
             return self._padded_scores(input_ids, lengths, origins)
         self._packed.check_ids(input_ids, lengths, origins)
-        return head_outputs(self.transformer.score, self._packed.states(input_ids, lengths, self._ends(input_ids, lengths)))
+        return head_outputs(
+            self.transformer.score, self._packed.states(input_ids, lengths, self._ends(input_ids, lengths))
+        )
 
     def _ends(self, input_ids: Tensor, lengths: Sequence[int]) -> Tensor:
         """transformers reads the last token that is not the padding token, even where that also ends a turn."""

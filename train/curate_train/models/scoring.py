@@ -21,7 +21,7 @@ _HEAD = "score"
 
 
 def give_scalar_head(model: nn.Module, outputs: int = 1) -> None:
-    """A causal language model becomes transformers' classifier of its kind, with a head of zeros. A classifier stays."""
+    """A causal language model becomes transformers' classifier of its kind, with a head of zeros. Others stay."""
     transformer = transformer_of(model)
     if is_classifier(model):
         return
@@ -31,7 +31,12 @@ def give_scalar_head(model: nn.Module, outputs: int = 1) -> None:
     old = [name for name in transformer._modules if name != transformer.base_model_prefix]
     is_plain = old == ["lm_head"] and type(transformer.lm_head) is nn.Linear
     is_wrapped_by_others = model is not transformer and not isinstance(model, PeftModel)
-    if not pattern or set(pattern._modules) != {transformer.base_model_prefix, _HEAD} or not is_plain or is_wrapped_by_others:
+    if (
+        not pattern
+        or set(pattern._modules) != {transformer.base_model_prefix, _HEAD}
+        or not is_plain
+        or is_wrapped_by_others
+    ):
         raise SettingError(
             f"This {type(transformer).__name__} has no head that scores a sequence, and cannot be given one. Load it "
             f"with AutoModelForSequenceClassification and num_labels={outputs}, and add any adapter after that."

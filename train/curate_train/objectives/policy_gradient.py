@@ -76,7 +76,7 @@ class PolicyGradient(ReplyObjective[Trial]):
 
     def passes(self, micro_batches: Sequence[pa.RecordBatch]) -> list[Pass[Trial]]:
         passes = []
-        for rows, temperature in (run for rows in filter(len, micro_batches) for run in _by_temperature(rows)):
+        for rows, temperature in (run for batch in filter(len, micro_batches) for run in _by_temperature(batch)):
             groups, lengths = to_numpy(rows.column(GROUP)), experience.completion_lengths(rows)
             prompts = token_lists(rows, PROMPT).lengths
             # A group's prompt is computed once, so each completion bears its share.

@@ -127,7 +127,9 @@ class _Function(RewardFunction):
         return [self._as_score(value) for value in values]
 
     def _call(self, arguments: Sample) -> Any:
-        return self._function(**{name: each for name, each in arguments.items() if self._takes_all or name in self._names})
+        return self._function(
+            **{name: each for name, each in arguments.items() if self._takes_all or name in self._names}
+        )
 
     def _as_score(self, value: Any) -> Score:
         try:

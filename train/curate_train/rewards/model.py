@@ -82,7 +82,9 @@ class ModelRewardFunction(RewardFunction):
             if not self._is_active:
                 stack.enter_context(evaluating(self.model))
                 stack.enter_context(self._scorer.active())
-            for span in spans_within(lengths, CPU_PASS_TOKENS if self._scorer.device.type == "cpu" else _GPU_PASS_TOKENS):
+            for span in spans_within(
+                lengths, CPU_PASS_TOKENS if self._scorer.device.type == "cpu" else _GPU_PASS_TOKENS
+            ):
                 ids = torch.tensor([token for place in places[span] for token in encoded[place]])
                 values = self._scorer.scores(ids, lengths[span], ["A completion"] * len(places[span]))
                 for place, value in zip(places[span], values[:, self._output].tolist(), strict=True):

@@ -16,7 +16,9 @@ def group_relative(rewards: Floats, groups: NDArray[np.int64], by_std: bool) -> 
     centred: Floats = rewards - np.bincount(groups, rewards)[groups] / sizes
     if not by_std:
         return centred
-    scaled: Floats = centred / (np.sqrt(np.bincount(groups, centred**2)[groups] / np.maximum(sizes - 1, 1)) + _STD_FLOOR)
+    scaled: Floats = centred / (
+        np.sqrt(np.bincount(groups, centred**2)[groups] / np.maximum(sizes - 1, 1)) + _STD_FLOOR
+    )
     return scaled
 
 
@@ -24,7 +26,9 @@ def whitened(values: Floats) -> Floats:
     return (values - values.mean()) / (values.std(ddof=1) + _STD_FLOOR) if len(values) > 1 else values
 
 
-def generalised_advantages(rewards: Floats, values: Floats, lengths: NDArray[np.int64], gamma: float, lam: float) -> Floats:
+def generalised_advantages(
+    rewards: Floats, values: Floats, lengths: NDArray[np.int64], gamma: float, lam: float
+) -> Floats:
     """GAE (Schulman et al., 2016) on sequences end to end: A_t = δ_t + γ λ A_t+1, with δ_t = r_t + γ V_t+1 − V_t.
 
     Nothing follows a sequence's last token.

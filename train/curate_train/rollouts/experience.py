@@ -30,7 +30,13 @@ def tabulate(groups: Sequence[Group]) -> pa.RecordBatch:
     rows = []
     for number, group in enumerate(groups):
         source, _, line = group.origin.rpartition(":")
-        shared = {GROUP: number, PROMPT: group.prompt.ids, TEMPERATURE: group.temperature, SOURCE: source, LINE: int(line)}
+        shared = {
+            GROUP: number,
+            PROMPT: group.prompt.ids,
+            TEMPERATURE: group.temperature,
+            SOURCE: source,
+            LINE: int(line),
+        }
         rows += [
             shared | {COMPLETION: completion.ids, REWARD: score.value, TRUNCATED: completion.truncated}
             for completion, score in zip(group.completions, group.scores, strict=True)

@@ -54,7 +54,9 @@ class Explorer:
         decoded = ("prompt", "completion") if self._tokenizer is not None else ()
         self._reward.check(list(dict.fromkeys([*columns, *decoded, COMPLETION, "truncated"])))
 
-    def explore(self, micro_batches: Sequence[pa.RecordBatch], sampling: Sampling, entropy: Sequence[int]) -> list[Group]:
+    def explore(
+        self, micro_batches: Sequence[pa.RecordBatch], sampling: Sampling, entropy: Sequence[int]
+    ) -> list[Group]:
         """A prompt's seed comes from `entropy`, whose last number counts on by the prompt's place in the whole step."""
         sizes = np.array(ranks.gather([len(rows) for rows in micro_batches])).T
         firsts = (sizes.cumsum() - sizes.ravel()).reshape(sizes.shape)[:, ranks.rank()].tolist()

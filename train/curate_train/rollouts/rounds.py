@@ -120,7 +120,9 @@ class Rounds:
         assert current is not None
         rows, (turn, part) = current["rows"], divmod(current["done"], current["parts"])
         order = np.random.default_rng([self._seed, _ORDER, self._counts["rounds"], turn])
-        groups = order.permutation(np.unique(to_numpy(rows.column(experience.GROUP)))) if len(rows) else np.zeros(0, int)
+        groups = (
+            order.permutation(np.unique(to_numpy(rows.column(experience.GROUP)))) if len(rows) else np.zeros(0, int)
+        )
         if not current["done"] and experience.OLD_LOGPROBS in rows.schema.names:
             # The policy is still the one that sampled, so its ratio is 1, and not 1 give or take BF16's rounding.
             rows = rows.drop_columns(experience.OLD_LOGPROBS)
@@ -136,7 +138,9 @@ class Rounds:
         seen = 0
         with closing(self._prompts.first_epoch()) as steps:
             for step in steps:
-                groups = self._explorer.explore(step.micro_batches, self._plan.sampling, (self._seed, _EVALUATION, seen))
+                groups = self._explorer.explore(
+                    step.micro_batches, self._plan.sampling, (self._seed, _EVALUATION, seen)
+                )
                 seen += len(groups)
                 yield Step(step.epoch, step.ends_epoch, [], metrics_of(groups))
 

@@ -134,7 +134,9 @@ class DAPOConfig(GroupConfig):
 
     def _advantages(self, rewards: Floats, rows: pa.RecordBatch) -> Floats:
         room = 1 - experience.completion_lengths(rows) / self.max_new_tokens
-        return super()._advantages(rewards - self.overlong_penalty * np.maximum(0, 1 - room / self.overlong_share), rows)
+        return super()._advantages(
+            rewards - self.overlong_penalty * np.maximum(0, 1 - room / self.overlong_share), rows
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
