@@ -48,7 +48,13 @@ def unpaired(rows):
 
 
 def rows_for(name, count, seed=0):
-    return prompts(count, seed) if name in ONLINE else unpaired(pairs(count // 2, seed)) if name == "KTO" else pairs(count, seed)
+    return (
+        prompts(count, seed)
+        if name in ONLINE
+        else unpaired(pairs(count // 2, seed))
+        if name == "KTO"
+        else pairs(count, seed)
+    )
 
 
 def trainer(name, model, keywords=None, **settings):

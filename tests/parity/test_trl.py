@@ -82,6 +82,7 @@ def test_dpo(tmp_path, ours, theirs):
 def test_kto(tmp_path):
     rows, theirs = unpaired(pairs(9)), {"desirable_weight": 1.5, "undesirable_weight": 0.7}
     expected = trained_by_trl(tmp_path, trl.KTOTrainer, trl.KTOConfig, llm(), rows, theirs, ref_model=llm(seed=1))
+    rows = datasets.Dataset.from_list(rows).shuffle(seed=42)  # TRL does so, whatever its sampler.
     ours = {"desirability_weight": 1.5, "undesirability_weight": 0.7}
     run = plain_descent("KTO", llm(), {"reference": llm(seed=1)}, batch_size=6, **ours).train(rows)
     assert_same(run, expected)
@@ -139,7 +140,7 @@ def test_the_grpo_family_over_two_passes_of_each_round(tmp_path, monkeypatch, na
         def _generate_single_turn(self, prompt_ids, *_, **__):
             return [scripted(prompt, 4)[place % 4] for place, prompt in enumerate(prompt_ids)], None, None
 
-    def reward(completions, completion_ids, key, **_):
+    def reward(completion_ids, key, **_):
         return list(map(suits_key, completion_ids, key))
 
     # TRL would load its reference by the model's name.
@@ -147,8 +148,10 @@ def test_the_grpo_family_over_two_passes_of_each_round(tmp_path, monkeypatch, na
     rows, shared = prompts(6), {"num_iterations": 2, "temperature": 0.7}
     usual = {"num_generations": 4, "per_device_train_batch_size": 12, "max_completion_length": 5, "beta": 0.0}
     usual |= {"shuffle_dataset": False, "use_bias_correction_kl": False}
-    expected = trained_by_trl(tmp_path, Theirs, trl.GRPOConfig, llm(), rows, usual | shared | theirs, reward_funcs=reward)
-    run = plain_descent(name, llm(), {"rollouts": Scripted(), "reward": reward}, batch_size=3, **shared | ours).train(rows)
+    expected = trained_by_trl(
+        tmp_path, Theirs, trl.GRPOConfig, llm(), rows, usual | shared | theirs, reward_funcs=reward
+    )
+    run = plain_descent(name, llm(), {"rollouts": Scripted()}, batch_size=3, **shared | ours).train(rows)
     assert_same(run, expected)
     assert run.history[1]["clip_share"] > 0
     assert run.history[0]["entropy"] == pytest.approx(expected[0][0]["entropy"], rel=1e-3)

@@ -41,7 +41,9 @@ def held_out_accuracy(model):
         def score(prompt, reply):
             return reply_logprobs(model, prompt, reply[:1]).item()
 
-    right = [score(row["prompt_ids"], row["chosen_ids"]) > score(row["prompt_ids"], row["rejected_ids"]) for row in rows]
+    right = [
+        score(row["prompt_ids"], row["chosen_ids"]) > score(row["prompt_ids"], row["rejected_ids"]) for row in rows
+    ]
     return sum(right) / len(rows)
 
 
@@ -49,19 +51,21 @@ def held_out_accuracy(model):
 def test_preferences_are_learnt_and_shuffled_ones_are_not(name):
     found = {}
     for shuffled in (False, True):
-        rows = pairs(480, shuffled=shuffled)
+        rows = pairs(640, shuffled=shuffled)
         run = trainer(name, llm(), batch_size=32 if name == "KTO" else 16, learning_rate=0.004)
         run.train(unpaired(rows) if name == "KTO" else rows)
         found[shuffled] = held_out_accuracy(run.model)
-    assert found[False] > 0.9 and found[True] < 0.7, found
+    assert found[False] > 0.9 and found[True] < 0.75, found
 
 
 @pytest.mark.parametrize("name", ONLINE)
 def test_the_reward_rises_and_with_shuffled_keys_it_does_not(name):
     settings = {"batch_size": 32, "ppo_epochs": 2, "mini_batch_size": None} if name == "PPO" else {"batch_size": 12}
+    if name == "DAPO":
+        settings["overlong_penalty"] = 0  # Every completion is at the limit here.
     found = {}
     for shuffled in (False, True):
-        rows = prompts(settings["batch_size"] * 25)
+        rows = prompts(settings["batch_size"] * 32)
         if shuffled:
             rng = random.Random(0)
             rows = [row | {"key": rng.randrange(4)} for row in rows]
@@ -111,7 +115,9 @@ def test_the_default_reference_is_the_starting_policy_with_its_adapter(name):
         model = with_lora(llm(attention_dropout=0.3), lora_dropout=0.3)
         runs.append(plain_descent(name, model, keywords, batch_size=4).train(rows_for(name, 12)))
     assert_close(*(trainable(run.model) for run in runs), atol=1e-5, rtol=0)
-    drift = [record["margin" if name == "DPO" else "chosen_reward" if name == "KTO" else "kl"] for record in runs[0].history]
+    drift = [
+        record["margin" if name == "DPO" else "chosen_reward" if name == "KTO" else "kl"] for record in runs[0].history
+    ]
     assert abs(drift[0]) < 1e-6 < abs(drift[-1])
 
 

@@ -23,7 +23,7 @@ from curate_train.forward import attention
 from curate_train.forward.layout import Layout
 from curate_train.forward.sharing import MIN_SHARED, share_starts
 from curate_train.forward.virtual import VirtualTokens, position_limit
-from curate_train.losses.logprobs import Head, token_logprobs
+from curate_train.losses.logprobs import Head, token_logprobs, token_logprobs_and_entropies
 from curate_train.models.parts import agree, evaluating, transformer_of
 from curate_train.precision.policy import compute_dtype
 
@@ -273,17 +273,35 @@ class PackedModel:
 
     def logprobs(self, states: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
         """The log-probability of each target, from the state in the same row."""
-        self._check_has_logits()
-        output, targets = self._output, targets.to(states.device)
-        if type(output) is nn.Linear and not self._reads_logits:
-            count, filler = len(targets), -len(targets) % _CPU_MULTIPLE if states.is_cpu else 0
-            head = Head(output.weight, output.bias, self._scale, self._softcap).at_temperature(temperature)
-            states = pad(states.to(compute_dtype(states)), (0, 0, 0, filler))
-            return token_logprobs(states, head, pad(targets, (0, filler)))[:count]
+        if (tiled := self._for_tiles(states, targets, temperature)) is None:
+            return self._in_chunks(states, targets, temperature, with_entropies=False)[0]
+        return token_logprobs(*tiled)[: len(targets)]
 
+    def logprobs_and_entropies(
+        self, states: Tensor, targets: Tensor, temperature: float, entropy_trains: bool = False
+    ) -> tuple[Tensor, ...]:
+        if entropy_trains or (tiled := self._for_tiles(states, targets, temperature)) is None:
+            logprobs, entropies = self._in_chunks(states, targets, temperature, with_entropies=True)
+            return logprobs, entropies if entropy_trains else entropies.detach()
+        return tuple(each[: len(targets)] for each in token_logprobs_and_entropies(*tiled))
+
+    def _for_tiles(self, states: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Head, Tensor] | None:
+        """The arguments of the tiled head, if it can stand for this model's."""
+        self._check_has_logits()
+        if type(output := self._output) is not nn.Linear or self._reads_logits:
+            return None
+        filler = -len(targets) % _CPU_MULTIPLE if states.is_cpu else 0
+        head = Head(output.weight, output.bias, self._scale, self._softcap).at_temperature(temperature)
+        states = pad(states.to(compute_dtype(states)), (0, 0, 0, filler))
+        return states, head, pad(targets.to(states.device), (0, filler))
+
+    def _in_chunks(self, states: Tensor, targets: Tensor, temperature: float, with_entropies: bool) -> Tensor:
         def picked(states: Tensor, targets: Tensor) -> Tensor:
-            return (self.logits(states) / temperature).log_softmax(-1).gather(1, targets[:, None])[:, 0]
+            logprobs = (self.logits(states) / temperature).log_softmax(-1)
+            own = logprobs.gather(1, targets[:, None])[:, 0]
+            # Some models rule a token out with −inf.
+            return torch.stack([own, -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(1)] if with_entropies else [own])
 
         rows = max(1, _CHUNK_LOGITS // self.vocab_size)
-        chunks = zip(states.split(rows), targets.split(rows), strict=True)
-        return torch.cat([checkpoint(picked, *chunk, use_reentrant=False) for chunk in chunks])
+        chunks = zip(states.split(rows), targets.to(states.device).split(rows), strict=True)
+        return torch.cat([checkpoint(picked, *chunk, use_reentrant=False) for chunk in chunks], 1)
