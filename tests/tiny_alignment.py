@@ -33,7 +33,8 @@ def pairs(count, seed=0, shuffled=False):
     for row in prompts(count, seed):
         keys = [row["key"], (row["key"] + rng.randrange(1, KEYS)) % KEYS]
         if shuffled:
-            rng.shuffle(keys)
+            # Not just swapped: the fitting reply would still be the most often chosen, which ORPO imitates.
+            keys = rng.sample(range(KEYS), 2)
         chosen, rejected = ([32 + key] * rng.randint(1, 3) + [STOP] for key in keys)
         rows.append({"prompt_ids": row["prompt_ids"], "chosen_ids": chosen, "rejected_ids": rejected})
     return rows

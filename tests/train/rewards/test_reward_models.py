@@ -91,8 +91,9 @@ def test_a_language_model_becomes_a_reward_model_that_transformers_and_peft_load
 
 def test_a_policy_learns_from_a_trained_reward_model():
     judge = trainer("RewardModel", llm(seed=1), batch_size=16, learning_rate=0.004).train(pairs(480)).model
-    run = trainer("GRPO", llm(), {"reward": ModelRewardFunction(judge)}, max_new_tokens=2).train(
-        prompts(120), prompts(40, 1)
+    policy = trainer(
+        "GRPO", llm(), {"reward": ModelRewardFunction(judge)}, max_new_tokens=2, batch_size=16, group_size=8
     )
+    run = policy.train(prompts(320), prompts(80, 1))
     assert run.evaluations[-1]["eval_reward"] > run.evaluations[0]["eval_reward"] + 0.5
     assert all(weight.requires_grad for weight in judge.parameters())

@@ -25,7 +25,9 @@ class CachedRollouts:
         ids, mask = (pad_sequence(each, True, padding_side="left") for each in (rows, [*map(torch.ones_like, rows)]))
         positions = (mask.cumsum(1) - 1).clamp(min=0)
         output = model(input_ids=ids, attention_mask=mask, position_ids=positions, use_cache=True, logits_to_keep=1)
-        if getattr(output, "past_key_values", None) is None:
+        # transformers has renamed it.
+        cache_name = next((name for name in ("cache", "past_key_values") if name in output), None)
+        if cache_name is None:
             raise SettingError("This model keeps no KV cache. Give the trainer rollouts= of your own.")
         draws = np.concatenate([np.random.default_rng(prompt.seed).random((size, limit)) for prompt in prompts])
         chances, stops = torch.tensor(draws, device=device), torch.tensor(sampling.stop_ids, device=device)
@@ -39,14 +41,14 @@ class CachedRollouts:
             if not len(live) or place == limit - 1:
                 break
             if not place or len(live) < len(going):
-                output.past_key_values.reorder_cache(sources)
+                output[cache_name].reorder_cache(sources)
             mask = nn.functional.pad(mask[sources], (0, 1), value=1)
             output = model(
                 input_ids=tokens[going, None],
                 attention_mask=mask,
                 position_ids=mask.sum(1, keepdim=True) - 1,
-                past_key_values=output.past_key_values,
                 use_cache=True,
+                **{cache_name: output[cache_name]},
             )
             sources, logits = torch.arange(len(live), device=device), output.logits[:, -1]
         kept = [[token for token in row if token >= 0] for row in written.tolist()]
