@@ -1,6 +1,6 @@
 """Adapter swaps and mixed batches on SmolLM2-135M, beside peft.
 
-python benchmarks/serving.py [--adapters 16] [--repeats 5]
+python benchmarks/serving.py [--adapters 16] [--tokens 8] [--repeats 3]
 
 The adapters are LoRA of rank 16 on all linear layers, with random weights. peft holds them in the model's own format,
 which is its faster setting, and where it has several ways to do a job, each is timed. The contestants take turns.
@@ -115,8 +115,8 @@ def mixed_batches(ours: Any, theirs: Any, names: list[str], repeats: int, tokens
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--adapters", type=int, default=16, help="and rows in a batch; at least 2")
-    parser.add_argument("--tokens", type=int, default=16, help="generated in each row")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--tokens", type=int, default=8, help="generated in each row")
+    parser.add_argument("--repeats", type=int, default=3)
     given = parser.parse_args()
     names = [f"adapter-{number}" for number in range(given.adapters)]
     torch.manual_seed(0)

@@ -108,7 +108,7 @@ class Prefix(Leader):
         wants_cache = inputs.get("use_cache", getattr(model.config.get_text_config(), "use_cache", True))
         if name not in inputs and (not wants_cache or _checkpointed(model)):
             return shares.checked(_run_uncached(model, inputs, partial(shares.in_slots, slots)))
-        past = inputs[name] if name in inputs else DynamicCache(config=model.config)
+        past: Any = inputs[name] if name in inputs else DynamicCache(config=model.config)
         keep = past.update
 
         def update(keys: Tensor, values: Tensor, layer_idx: int, *more: Any, **options: Any) -> Any:

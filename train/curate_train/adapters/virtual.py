@@ -143,7 +143,7 @@ class Leader(Companion, VirtualTokens):
             padding = (mask[:, :first].cumsum(1) == 0).sum(1)
             inputs["attention_mask"] = Slots.after(padding, self.count, mask.shape[1]).widen(mask, 1)
         positions = self._positions(model, inputs.get("position_ids"), mask, before, tokens)
-        takes_positions = "position_ids" in _parameters(type(model)) or "position_ids" in inputs
+        takes_positions = "position_ids" in _parameters(model.__class__) or "position_ids" in inputs
         if held:
             return model(**inputs | ({"position_ids": positions} if takes_positions else {}))
         slots = Slots.after(padding, self.count, width)
@@ -202,7 +202,7 @@ class Leader(Companion, VirtualTokens):
             targets = labels.flatten().index_fill(0, labels.new_tensor(starts), IGNORED).view_as(labels)
             divisor = inputs.get("num_items_in_batch")
             loss = model.loss_function(logits, targets, logits.shape[-1], num_items_in_batch=divisor)
-        return CausalLMOutputWithPast(loss=loss, logits=logits)  # type: ignore[arg-type]
+        return CausalLMOutputWithPast(loss=loss, logits=logits)
 
     def generate(self, model: Any, *arguments: Any, **keywords: Any) -> Any:
         if any(_held(keywords.get(name)) for name in _CACHE_NAMES):
@@ -222,13 +222,13 @@ def _parameters(kind: Any) -> tuple[str, ...]:
 
 
 def cache_name(model: Any) -> str:
-    names = _parameters(type(model))
+    names = _parameters(model.__class__)
     return next((name for name in _CACHE_NAMES if name in names), _CACHE_NAMES[1])
 
 
 def _by_name(model: Any, arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Without those that are None, and with the cache under the name that the model has for it."""
-    named = [*zip(_parameters(type(model)), arguments, strict=False), *keywords.items()]
+    named = [*zip(_parameters(model.__class__), arguments, strict=False), *keywords.items()]
     return {cache_name(model) if name in _CACHE_NAMES else name: value for name, value in named if value is not None}
 
 
