@@ -110,6 +110,13 @@ def test_dropout_acts_where_it_does_in_peft(config, tmp_path):
     assert not torch.allclose(results[0], logits_alone(theirs.eval(), IDS), atol=1e-4)
 
 
+@pytest.mark.parametrize("kind", [LohaConfig, LokrConfig])
+def test_peft_refuses_what_it_cannot_put_on_conv1d(kind, tmp_path):
+    PeftModel(llm("gpt2"), kind()).save_adapters(tmp_path)
+    with pytest.raises(ValueError, match="not supported"):
+        peft.PeftModel.from_pretrained(llm("gpt2"), tmp_path)
+
+
 def test_an_option_that_we_lack_is_named(tmp_path):
     peft.get_peft_model(llm(), peft.LoHaConfig(rank_dropout=0.1, **ALL)).save_pretrained(tmp_path)
     with pytest.raises(InputError, match=r"not supported: rank_dropout=0\.1"):

@@ -101,6 +101,8 @@ def test_resized_embeddings_are_saved_and_come_back(tied, early, tmp_path):
         model.save_adapters(tmp_path / folder)
         model = load_model(tmp_path / folder)
         assert_close(logits_alone(model, ids), expected)
+    (base := load_model(tmp_path / "base")).resize_token_embeddings(VOCAB + 3, mean_resizing=False)
+    assert_close(logits_alone(peft.PeftModel.from_pretrained(base, tmp_path / "first"), ids), expected)
 
 
 def test_an_adapter_goes_neither_into_a_models_folder_nor_onto_a_file(tmp_path):

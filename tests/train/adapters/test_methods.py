@@ -27,6 +27,7 @@ from tiny_llms import assert_identical, counting, disturbed, llm, logits_alone, 
 
 IDS = list(range(1, 13))
 METHODS = {
+    "lora": lambda **more: LoraConfig(r=4, **more),
     "dora": lambda **more: DoraConfig(**{"r": 4, "magnitude_lr": 0.02} | more),
     "loha": lambda **more: LohaConfig(r=3, **more),
     "lokr": lambda **more: LokrConfig(r=2, **more),
