@@ -156,7 +156,7 @@ def test_what_the_user_put_into_a_result_is_never_replaced(sft):
         assert own.read_text() == "mine"
         own.unlink()
     assert not (OUT / "checkpoints/step-00000006").exists()
-    assert "is an adapter" in sft("--model", OUT, "--out", "second", code=1).stderr
+    assert "is an adapter" in sft("--model", OUT, "--out", "second", "--adapter.r", 2, code=1).stderr
     with output.claimed(OUT):
         assert "Another run is writing" in sft(code=1).stderr
 

@@ -158,3 +158,11 @@ def test_a_stored_loader_state_still_leads_to_the_same_rows(name):
         loader.load_state_dict(stored["state"] | {"format_version": 2})
     loader.load_state_dict(stored["state"])
     assert rest_of(loader) == stored["rest"]
+
+
+def test_an_adapter_on_a_tuned_model_does_not_name_the_untuned_one(tmp_path):
+    llm().save_pretrained(tmp_path / "base")
+    for steps in (1, 2):
+        tuned = sft(load_model(tmp_path / "base"), checkpoint_dir=tmp_path / "run", max_steps=steps).train(ROWS).model
+    PeftModel(tuned, LoraConfig()).save_adapters(tmp_path / "adapter")
+    assert not json.loads((tmp_path / "adapter/adapter_config.json").read_text())["base_model_name_or_path"]

@@ -13,8 +13,9 @@ from curate_train.rewards.base import as_reward
 
 
 def test_the_answer_check_agrees_with_the_flags_of_gsm8ks_model_solutions(data):
+    solutions = gzip.decompress((data / "benchmarks/gsm8k_model_solutions.jsonl.gz").read_bytes())
     reward, agreed = RuleBasedRewardFunction().require_answer("ground_truth"), []
-    for row in map(json.loads, gzip.open(data / "benchmarks/gsm8k_model_solutions.jsonl.gz")):
+    for row in map(json.loads, solutions.splitlines()):
         for tried in (each for each in row.values() if isinstance(each, dict)):
             agreed.append(reward(tried["solution"], ground_truth=row["ground_truth"]) == tried["is_correct"])
     assert len(agreed) == 5276 and sum(agreed) / len(agreed) > 0.995

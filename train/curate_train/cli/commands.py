@@ -1,20 +1,43 @@
 """The commands and their flags. Each imports what does its work only when it runs."""
 
+from typing import NamedTuple
+
 import click
 
-# A command's trainer, by its name in curate_train, and its summary. The flags come from the trainer's config class.
-TRAINERS = {"sft": ("SFTTrainingPipeline", "Fine-tune a model on tokenised conversations or documents.")}
+
+class Training(NamedTuple):
+    """`trainer` is a name in curate_train. Its config class gives flags, and so does each of its `keywords`."""
+
+    trainer: str
+    summary: str
+    keywords: tuple[str, ...] = ()
+
+
+_ANCHORED, _ONLINE = ("reference",), ("reference", "reward")
+TRAINERS = {
+    "sft": Training("SFTTrainingPipeline", "Fine-tune a model on tokenised conversations or documents."),
+    "dpo": Training("DPOTrainer", "Learn from preference pairs.", _ANCHORED),
+    "kto": Training("KTOTrainer", "Learn from single replies that are labelled good or bad.", _ANCHORED),
+    "orpo": Training("ORPOTrainer", "Fine-tune and learn from preference pairs at once."),
+    "simpo": Training("SimPOTrainer", "Learn from preference pairs, with no reference."),
+    "reward-model": Training("RewardModelTrainer", "Make a reward model from preference pairs."),
+    "grpo": Training("GRPOTrainer", "Learn from rewards, on a group of completions of each prompt.", _ONLINE),
+    "dr-grpo": Training("DrGRPOTrainer", "GRPO without its biases of length and difficulty.", _ONLINE),
+    "dapo": Training("DAPOTrainer", "GRPO with dynamic sampling and a wider upper clip.", _ONLINE),
+    "gspo": Training("GSPOTrainer", "GRPO that clips whole completions.", _ONLINE),
+    "ppo": Training("PPOTrainer", "Learn from rewards, with a critic.", (*_ONLINE, "value_model")),
+}
 
 
 def trainer_command(name: str) -> click.Command:
     @click.command(
-        name, help=TRAINERS[name][1], add_help_option=False, context_settings={"ignore_unknown_options": True}
+        name, help=TRAINERS[name].summary, add_help_option=False, context_settings={"ignore_unknown_options": True}
     )
     @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
     def command(arguments: tuple[str, ...]) -> None:
         from curate_train.cli.train import run_command
 
-        run_command(name, *TRAINERS[name], list(arguments))
+        run_command(name, TRAINERS[name], list(arguments))
 
     return command
 

@@ -18,6 +18,8 @@ from curate.settings import refuse
 from curate_train.adapters.config import PeftConfig, PeftType
 from curate_train.adapters.files import CONFIG_NAMES
 from curate_train.adapters.targets import ALL_LINEAR
+from curate_train.cli.commands import Training
+from curate_train.cli.judges import FLAGS
 from curate_train.loop.config import LoopConfig
 
 FULL = "full"
@@ -34,7 +36,7 @@ class Job:
     """What to train, on what, and where the result goes.
 
     Args:
-        model: A hub name or a model's folder.
+        model: A hub name, a model's folder, or an adapter's, which then trains on.
         data: A pipeline's output folder.
         eval_data: Another one to evaluate on. By default the validation split of the data, if it has one.
         evaluate: Whether to evaluate at all.
@@ -64,12 +66,21 @@ class Job:
 
 @dataclass(frozen=True)
 class Options:
-    """`adapter` is None in full fine-tuning. `text` is all of it as YAML."""
+    """`adapter` is None in full fine-tuning. `adapter_flag` is one that chose it or its settings, if any did.
+
+    Each of `judges` gives keywords for the trainer. `text` is all of it as YAML.
+    """
 
     job: Job
     config: LoopConfig
     adapter: PeftConfig | None
+    adapter_flag: str | None
+    judges: list[Any]
     text: str
+
+    def text_without_adapter(self) -> str:
+        kept = {key: value for key, value in yaml.safe_load(self.text).items() if key not in ("method", "adapter")}
+        return yaml.safe_dump(kept, sort_keys=False)
 
 
 class _UsageError(click.ClickException):
@@ -92,12 +103,12 @@ class _Parser(ArgumentParser):
         raise _UsageError(f"{printable(message)}\nSee `{self.prog} --help`.") from ex
 
 
-def parse_options(command: str, summary: str, config_type: type[LoopConfig], arguments: Sequence[str]) -> Options:
-    method = _method(arguments)
+def parse_options(command: str, training: Training, arguments: Sequence[str]) -> Options:
+    config_type, (method, adapter_flag) = getattr(curate_train, training.trainer).config_type, _method(arguments)
     parser = _Parser(
         prog=f"curate-train {command}",
         usage="%(prog)s --model MODEL --data DIR [options]",
-        description=summary,
+        description=training.summary,
         print_config="--print-config",
         allow_abbrev=False,
     )
@@ -105,6 +116,8 @@ def parse_options(command: str, summary: str, config_type: type[LoopConfig], arg
     methods = "The kind of adapter, or full to train every weight. It decides which --adapter flags there are."
     parser.add_argument("--method", choices=[*METHODS, FULL], default=_DEFAULT_METHOD, help=methods)
     parser.add_class_arguments(Job)
+    for keyword in training.keywords:
+        parser.add_class_arguments(*FLAGS[keyword])
     parser.add_class_arguments(config_type)
     parser.set_defaults(out=f"runs/{command}")
     _restate_default(parser, "checkpoint_dir", "By default, OUT/checkpoints.")
@@ -130,7 +143,9 @@ def parse_options(command: str, summary: str, config_type: type[LoopConfig], arg
                 raise SettingError(f"{name} has no effect with --checkpoints false. Leave one of them out.")
     settings["log_dir"] = settings["log_dir"] or job.out
     adapter = adapter_type and parser.instantiate(parsed).adapter
-    return Options(job, config_type(**settings), adapter, parser.dump(parsed, skip_unset=False))
+    groups = [FLAGS[keyword] for keyword in training.keywords]
+    judges = [kind(**_fields_of(kind, parsed[prefix] if prefix else parsed)) for kind, prefix in groups]
+    return Options(job, config_type(**settings), adapter, adapter_flag, judges, parser.dump(parsed, skip_unset=False))
 
 
 def _fields_of(kind: Any, parsed: Any) -> dict[str, Any]:
@@ -143,8 +158,8 @@ def _restate_default(parser: ArgumentParser, key: str, sentence: str) -> None:
     action.help = f"{re.sub(r'(?s) *By default.*', '', action.help or '')} {sentence}".strip()
 
 
-def _method(arguments: Sequence[str]) -> str:
-    """The last that a flag or a file names. It must be known first, as it decides which other flags exist."""
+def _method(arguments: Sequence[str]) -> tuple[str, str | None]:
+    """The last that a flag or a file names, which decides what other flags exist; and any adapter flag."""
     scout = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     scout.add_argument("--method", dest="said", action="append", type=lambda name: {"method": name})
     scout.add_argument("--config", dest="said", action="append", type=_read_yaml)
@@ -155,9 +170,10 @@ def _method(arguments: Sequence[str]) -> str:
     said = found.said or []
     method = next((str(each["method"]) for each in reversed(said) if "method" in each), _DEFAULT_METHOD)
     keys = [*others, *(f"--{key}" for each in said for key in each)]
-    if method == FULL and (stray := next((key for key in keys if re.match(r"--adapter\b", key)), None)):
+    stray = next((key for key in keys if re.match(r"--adapter\b", key)), None)
+    if method == FULL and stray:
         raise SettingError(f"--method full trains no adapter, so {stray} would have no effect. Leave one of them out.")
-    return method
+    return method, "--method" if "--method" in keys else stray
 
 
 def _read_yaml(name: str) -> dict[str, Any]:

@@ -20,17 +20,18 @@ from curate_train.adapters.files import relocate
 from curate_train.adapters.model import PeftModel
 from curate_train.adapters.qlora import QLoraConfig
 from curate_train.cli import output
+from curate_train.cli.commands import Training
 from curate_train.cli.options import Job, Options, parse_options
 from curate_train.loop.callbacks import Callback, Record, TrainingRun
 from curate_train.loop.checkpoints import CheckpointManager
 from curate_train.models.loading import load_model, save_model
+from curate_train.models.parts import is_classifier
 
 _DTYPES = {"auto": None, "bf16": torch.bfloat16, "fp32": torch.float32}
 
 
-def run_command(command: str, trainer_name: str, summary: str, arguments: list[str]) -> None:
-    trainer_type = getattr(curate_train, trainer_name)
-    options = parse_options(command, summary, trainer_type.config_type, arguments)
+def run_command(command: str, training: Training, arguments: list[str]) -> None:
+    trainer_type, options = getattr(curate_train, training.trainer), parse_options(command, training, arguments)
     job, config, out = options.job, options.config, Path(options.job.out).expanduser()
     source = output.model_in(job.model)
     _check(options, source, out)
@@ -42,10 +43,12 @@ def run_command(command: str, trainer_name: str, summary: str, arguments: list[s
                 f"{earlier[0]} is the result of an earlier run, and there is no checkpoint to continue. Remove it, or "
                 "choose another --out."
             )
-        model = _model(options, source)
+        keywords = _keywords(options)
+        model, settings = _model(options, source)
         stop = _StopOnSignal()
-        callbacks = [_Admission(out, options.text), *([stop] if job.checkpoints else [])]
-        run = trainer_type(model, config, callbacks=callbacks).train(job.data, job.evaluate and job.eval_data)
+        callbacks = [_Admission(out, settings), *([stop] if job.checkpoints else [])]
+        trainer = trainer_type(model, config, callbacks=callbacks, **keywords)
+        run = trainer.train(job.data, job.evaluate and job.eval_data)
         if stop.received and run.stopped == "requested" and run.step < run.total_steps:
             click.echo(f"Stopped at step {run.step} of {run.total_steps}. The same command continues.", err=True)
             sys.exit(128 + stop.received)
@@ -67,17 +70,30 @@ def _check(options: Options, source: str, out: Path) -> None:
                 raise SettingError(f"{name} is in {result}, which the result would replace. Choose another --out.")
 
 
-def _model(options: Options, source: str) -> nn.Module:
+def _keywords(options: Options) -> dict[str, Any]:
+    def load(name: str) -> Any:
+        return load_model(output.model_in(name), dtype=_DTYPES[options.job.dtype])
+
+    return {name: value for flags in options.judges for name, value in flags.keywords(load).items()}
+
+
+def _model(options: Options, source: str) -> tuple[nn.Module, str]:
+    """With the settings that apply to it, as YAML."""
     packing: dict[str, Any] = {}
     if isinstance(options.adapter, QLoraConfig) and isinstance(adapter := options.adapter.resolved(), QLoraConfig):
         packing = {"quantize": "nf4", "double_quant": adapter.double_quant}
     model: nn.Module = load_model(source, dtype=_DTYPES[options.job.dtype], **packing)
-    if isinstance(model, PeftModel):
+    if not isinstance(model, PeftModel):
+        return model if options.adapter is None else PeftModel(model, options.adapter), options.text
+    if options.adapter_flag:
         raise SettingError(
-            f"{source} is an adapter. To train on top of it, repeat its command with --merge, and give --model the "
-            f"folder `{output.MODEL}` that this writes."
+            f"{source} is an adapter, which trains on as it is, so {options.adapter_flag} would have no effect. To "
+            f"train on top of it, repeat its command with --merge, and give --model the folder `{output.MODEL}` that "
+            "this writes."
         )
-    return model if options.adapter is None else PeftModel(model, options.adapter)
+    if options.job.merge and not all(config.mergeable for config in model.peft_config.values()):
+        raise SettingError(f"The adapter in {source} cannot be merged into the model's weights. Leave out --merge.")
+    return model, options.text_without_adapter()
 
 
 def _mark_of(run: TrainingRun) -> str:
@@ -109,14 +125,15 @@ def show_summary(run: TrainingRun, out: Path) -> None:
     lines = [f"Trained for {run.step:,} steps{', and stopped early' * (run.stopped == 'early')}."]
     if skipped := sum("skipped" in record for record in run.history):
         lines.append(f"{skipped:,} of them were skipped; metrics.jsonl says why.")
-    if losses := [each for each in run.evaluations if each.get("eval_loss") is not None]:
-        ends = [losses[0], losses[-1]][: len(losses)]
-        lines.append("Held-out loss: " + ", ".join(f"{e['eval_loss']:.4f} at step {e['step']}" for e in ends) + ".")
+    for name in ("loss", "accuracy", "reward"):
+        if found := [(e[key], e["step"]) for e in run.evaluations if e.get(key := f"eval_{name}") is not None]:
+            ends = (f"{value:.4f} at step {step}" for value, step in [found[0], found[-1]][: len(found)])
+            lines.append(f"Held-out {name}: {', '.join(ends)}.")
     if run.config.restore_best and run.best_checkpoint is not None:
         lines.append(f"The result has the weights of the best checkpoint, {run.best_checkpoint.name}.")
     lines += [f"The {folder.name} is in {folder}." for folder in output.results(out)]
     lines.append(f"Metrics and curves are in {run.config.logs}.")
-    if getattr(getattr(run.model, "tokenizer", None), "chat_template", None):
+    if getattr(getattr(run.model, "tokenizer", None), "chat_template", None) and not is_classifier(run.model):
         lines.append(f"To try it: curate-train chat --model {shlex.quote(str(out))}")
     show(lines)
 

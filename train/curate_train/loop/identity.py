@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from curate.errors import CurateError, SettingError
 from curate_train.loop import ranks
 from curate_train.loop.config import LoopConfig
-from curate_train.models.tokenizer import source_of
+from curate_train.models.tokenizer import is_loaded
 from curate_train.models.weights import sample_digest
 
 # These change how long, where or how visibly a run goes on, or its rounding, and not what a step computes.
@@ -39,7 +39,6 @@ def identity(model: nn.Module, config: LoopConfig, optimizer: Optimizer, data: s
         "rows in a step": config.batch_size * config.gradient_accumulation_steps * ranks.world_size(),
         _DATA: data[:16],
         "hash of the frozen weights": sample_digest(w for w in model.parameters() if not w.requires_grad),
-        "model": Path(source_of(model) or "").name,
     }
     own = {name: value for name, value in optimizer.defaults.items() if name not in _FREE_IN_OPTIMIZER}
     found |= {f"{name} of the optimizer": value for name, value in own.items() if _is_plain(value)}
@@ -78,8 +77,7 @@ def check_ranks_agree(own: Mapping[str, Any]) -> None:
     for rank, other in enumerate(others, 1):
         if first[_DATA] != other[_DATA]:
             raise SettingError("The ranks have different data or seeds. Give each all of it: they take their own rows.")
-        # Each machine may keep the model under another name.
-        for name in sorted((first.keys() | other.keys()) - {"model"}):
+        for name in sorted(first.keys() | other.keys()):
             if first.get(name) != other.get(name):
                 raise SettingError(
                     f"The ranks differ: {name} is {first.get(name)!r} on rank 0 and {other.get(name)!r} on rank "
@@ -100,7 +98,7 @@ class StartingWeights:
         weights = list(model.parameters())
         trained = [weight for weight in weights if weight.requires_grad]
         self.digests = [sample_digest([weight])[:8] for weight in [w for w in trained if w.ndim > 1] or trained]
-        self._all_random = len(trained) == len(weights) and source_of(model) is None
+        self._all_random = len(trained) == len(weights) and not is_loaded(model)
         self._known = self._earlier.setdefault(model, [])
         self._known.append(self.digests)
 

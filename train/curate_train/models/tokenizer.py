@@ -20,9 +20,12 @@ _FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "spiece.
 
 def source_of(model: nn.Module) -> str | None:
     """The name or folder that the weights came from. A model built from a config has none, whatever its config says."""
-    transformer = find_transformer(model)
+    return find_transformer(model).name_or_path or None if is_loaded(model) else None
+
+
+def is_loaded(model: nn.Module) -> bool:
     # Only `from_pretrained` leaves this attribute.
-    return transformer.name_or_path or None if hasattr(transformer, "_weight_conversions") else None
+    return hasattr(find_transformer(model), "_weight_conversions")
 
 
 def load_tokenizer(source: str, revision: str | None = None) -> Any:

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from torch import nn
 
 from curate.errors import SettingError
+from curate_train.adapters.base_check import forget_source
 from curate_train.data.feed import Feed, Position, Source, has_split, open_feed
 from curate_train.data.iteration import Batches
 from curate_train.loop import ranks
@@ -78,6 +79,8 @@ class Trainer(ABC, Generic[Config]):
             objective = self._objective()
             loop = Loop(objective, self.config, eval_feed and self._source(objective, eval_feed, eval_data))
             callbacks = [*self.callbacks, *(reporters(self.config) if ranks.rank() == 0 else ())]
+            if not hasattr(self.model, "peft_config"):
+                callbacks.append(_LeavesItsSource())
             return loop.train(self._source(objective, feed, data), callbacks, self._optimizer)
 
     def evaluate(self, data: Any, split: str | None = None) -> Record:
@@ -105,6 +108,14 @@ class Trainer(ABC, Generic[Config]):
         templates = {name: facts["chat_template"] for name, facts in feed.token_facts if "chat_template" in facts}
         if len(set(templates.values())) == 1:
             adopt_template(self.model, next(iter(templates.values())))
+
+
+class _LeavesItsSource(Callback):
+    """An adapter that is later put on a tuned model must not name the untuned one as its base."""
+
+    def on_train_end(self, run: TrainingRun) -> None:
+        if run.step:
+            forget_source(run.model)
 
 
 def _warn_of_surprises(data: Any, eval_data: Any) -> None:
