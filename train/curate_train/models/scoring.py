@@ -90,7 +90,12 @@ def _load_adapted(folder: Path, dtype: torch.dtype | None, device: str) -> PeftM
         raise InputError(f"{folder} is an adapter with no head that scores, so it is no reward model.")
     if not (base := saved.options.get("base_model_name_or_path")):
         raise InputError(f"{folder} names no base model. Use PeftModel.from_pretrained(model, folder).")
-    model, _ = _load_classifier(base, dtype, device, num_labels=min(map(len, heads)))
+    model, missing = _load_classifier(base, dtype, device, num_labels=min(map(len, heads)))
+    for name in missing:
+        if not any(key.endswith(f".{name}") for key in saved.tensors):
+            raise InputError(f"Neither {base} nor {folder} has {name}. Train it with the adapter's modules_to_save.")
+        # It stays behind the adapter's copy. Left random, it would make each load look like another model.
+        nn.init.zeros_(model.get_parameter(name))
     if (folder / "tokenizer_config.json").is_file():
         model.tokenizer = load_tokenizer(str(folder)) or model.tokenizer
     return PeftModel.from_pretrained(model, folder)
