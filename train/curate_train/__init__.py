@@ -78,6 +78,8 @@ if TYPE_CHECKING:
     from curate_train.trainers.reward import RewardModelTrainer as RewardModelTrainer
     from curate_train.trainers.sft import SFTConfig as SFTConfig
     from curate_train.trainers.sft import SFTTrainingPipeline as SFTTrainingPipeline
+    from curate_train.trainers.vlm import VlmGRPOConfig as VlmGRPOConfig
+    from curate_train.trainers.vlm import VlmGRPOTrainer as VlmGRPOTrainer
     from curate_train.transfer.config import FineTuneConfiguration as FineTuneConfiguration
     from curate_train.transfer.helper import TransferLearningHelper as TransferLearningHelper
     from curate_train.transfer.learning import TransferLearning as TransferLearning
@@ -157,6 +159,8 @@ _HOMES = {
     "TransferLearning": "transfer.learning",
     "TransferLearningHelper": "transfer.helper",
     "VeraConfig": "adapters.vera",
+    "VlmGRPOConfig": "trainers.vlm",
+    "VlmGRPOTrainer": "trainers.vlm",
     "WeightedDataMixer": "data.loaders",
     "load_model": "models.loading",
     "load_reward_model": "models.scoring",

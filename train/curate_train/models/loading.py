@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from curate.errors import CurateError, InputError, SettingError
 from curate_train.adapters import files
@@ -17,6 +17,7 @@ from curate_train.adapters.model import PeftModel
 from curate_train.models import nf4_files
 from curate_train.models.nf4_loading import load_in_nf4
 from curate_train.models.parts import transformer_of
+from curate_train.models.processor import load_processor, reads_images
 from curate_train.models.quantized import quantized_layers
 from curate_train.models.tokenizer import adopt_template, load_tokenizer, save_tokenizer, source_of
 from curate_train.precision.policy import choose_device, has_bf16
@@ -34,6 +35,8 @@ def load_model(
     double_quant: bool | None = None,
 ) -> Any:
     """A causal language model, with its tokenizer as `model.tokenizer` (None if it has none).
+
+    A vision-language model also has its processor, as `model.processor`.
 
     An adapter's folder gives a `PeftModel` on the base model that it names. `dtype` is by default the saved one, or
     FP32 on a machine with no BF16. Trainers move the model to their own device.
@@ -56,7 +59,8 @@ def load_model(
         if quantize or nf4_files.describes_nf4(config):
             loaded: Any = load_in_nf4(source, revision, config, dtype, double_quant)
         else:
-            loaded = AutoModelForCausalLM.from_pretrained(
+            loader = AutoModelForImageTextToText if reads_images(config) else AutoModelForCausalLM
+            loaded = loader.from_pretrained(
                 source, dtype=dtype or "auto", revision=revision, trust_remote_code=False, output_loading_info=True
             )
     except CurateError:
@@ -68,6 +72,8 @@ def load_model(
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}.")
     model.tokenizer = load_tokenizer(source, revision)
+    if reads_images(config):
+        model.processor = load_processor(source, revision)
     # Unlike its name, this outlasts a merge or a fine-tuning.
     model._loaded_from = source
     return model.to(device)
@@ -125,6 +131,8 @@ def _load_adapted(folder: Path, quantize: str | None, double_quant: bool | None,
         if isinstance(template, str) and model.tokenizer is not None:
             adopt_template(model, template)
         model.tokenizer = tokenizer
+    if reads_images(model.config):
+        model.processor = load_processor(str(folder)) or model.processor
     return PeftModel.from_pretrained(model, folder)
 
 

@@ -65,8 +65,14 @@ def tokenizer_of(model: nn.Module) -> Any:
 
 
 def save_tokenizer(model: nn.Module, folder: Path) -> None:
+    """With a vision-language model's processor, which has the template that knows images."""
+    processor = getattr(find_transformer(model), "processor", None)
+    if processor is not None:
+        processor.save_pretrained(folder)
     if (tokenizer := tokenizer_of(model)) is not None:
         tokenizer.save_pretrained(folder)
+    if isinstance(template := getattr(processor, "chat_template", None), str):
+        (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
 
 
 def check_vocabulary(model: nn.Module, data_name: str, facts: Mapping[str, Any]) -> None:

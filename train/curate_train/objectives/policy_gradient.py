@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from curate.buffers import to_numpy
 from curate_train.data.replies import COMPLETION, PROMPT, Replies, token_lists
-from curate_train.forward.replies import reply_logprobs, states_at
+from curate_train.forward.packed import PackedModel
+from curate_train.forward.replies import states_at
 from curate_train.loop import ranks
 from curate_train.losses.policy import clipped_policy_loss, kl_estimate
 from curate_train.objectives.objective import Loss, Pass, spans_within
@@ -77,15 +78,26 @@ class PolicyGradient(ReplyObjective[Trial]):
     def passes(self, micro_batches: Sequence[pa.RecordBatch]) -> list[Pass[Trial]]:
         passes = []
         for rows, temperature in (run for batch in filter(len, micro_batches) for run in _by_temperature(batch)):
-            groups, lengths = to_numpy(rows.column(GROUP)), experience.completion_lengths(rows)
-            prompts = token_lists(rows, PROMPT).lengths
-            # A group's prompt is computed once, so each completion bears its share.
-            sizes = lengths + prompts // np.bincount(groups)[groups]
-            for span in spans_within(sizes.tolist(), self.pass_limit):
+            lengths = experience.completion_lengths(rows)
+            for span in self._spans(rows):
                 replies, targets = Replies.from_rows(rows[span], [COMPLETION]), int(lengths[span].sum())
                 count = targets if self._surrogate.mean_over == "tokens" else len(replies)
                 passes.append(Pass(Trial(rows[span], replies, temperature), count, targets, replies.origins))
         return passes
+
+    def _spans(self, rows: pa.RecordBatch) -> list[slice]:
+        """The rows of each pass. A group's prompt is computed once, so each completion bears its share."""
+        groups, prompts = to_numpy(rows.column(GROUP)), token_lists(rows, PROMPT).lengths
+        sizes = experience.completion_lengths(rows) + prompts // np.bincount(groups)[groups]
+        return spans_within(sizes.tolist(), self.pass_limit)
+
+    def _states(self, model: PackedModel, trial: Trial) -> Tensor:
+        """Those that predict the completions' tokens."""
+        return states_at(model, trial.replies, trial.replies.targets - 1)
+
+    def _logprobs(self, model: PackedModel, trial: Trial) -> Tensor:
+        targets = trial.replies.input_ids[trial.replies.targets]
+        return model.logprobs(self._states(model, trial), targets, trial.temperature)
 
     @torch.no_grad()
     def measured(self, rows: pa.RecordBatch, measure: Callable[[Trial], Tensor]) -> Floats:
@@ -96,20 +108,20 @@ class PolicyGradient(ReplyObjective[Trial]):
     def reference_logprobs(self, rows: pa.RecordBatch) -> Floats:
         assert self.reference is not None
         with self.reference.in_use() as model:
-            return self.measured(rows, lambda trial: reply_logprobs(model, trial.replies, trial.temperature))
+            return self.measured(rows, lambda trial: self._logprobs(model, trial))
 
     def with_logprobs(self, rows: pa.RecordBatch, is_reused: bool) -> pa.RecordBatch:
         """Adds what must be known before the first update changes the policy."""
         if self.reference is not None:
             rows = experience.with_per_token(rows, **{REFERENCE_LOGPROBS: self.reference_logprobs(rows)})
         if is_reused:
-            old = self.measured(rows, lambda trial: reply_logprobs(self.policy, trial.replies, trial.temperature))
+            old = self.measured(rows, lambda trial: self._logprobs(self.policy, trial))
             rows = experience.with_per_token(rows, **{OLD_LOGPROBS: old})
         return rows
 
     def loss(self, data: Trial) -> Loss:
         replies = data.replies
-        states = states_at(self.policy, replies, replies.targets - 1)
+        states = self._states(self.policy, data)
         logprobs, entropies = self.policy.logprobs_and_entropies(
             states, replies.input_ids[replies.targets], data.temperature
         )

@@ -15,6 +15,8 @@ from curate_train.loop import ranks
 from curate_train.rollouts.explorer import Group
 
 GROUP, REWARD, TEMPERATURE, TRUNCATED = "group", "reward", "temperature", "truncated"
+# Only in a round that has any.
+IMAGES = "images"
 # These have a number for each token of the completion.
 ADVANTAGES, OLD_LOGPROBS, REFERENCE_LOGPROBS = "advantages", "old_logprobs", "reference_logprobs"
 OLD_VALUES, RETURNS = "old_values", "returns"
@@ -42,7 +44,12 @@ def tabulate(groups: Sequence[Group]) -> pa.RecordBatch:
             for completion, score in zip(group.completions, group.scores, strict=True)
             if score.value is not None
         ]
-    return pa.RecordBatch.from_pylist(rows, _SCHEMA)
+    table = pa.RecordBatch.from_pylist(rows, _SCHEMA)
+    if not any(group.prompt.images for group in groups):
+        return table
+    # A group's files are held once. With them a checkpoint finishes its round on the pictures that it sampled on.
+    files = pa.array([group.prompt.images for group in groups], pa.list_(pa.large_binary()))
+    return table.append_column(IMAGES, pa.DictionaryArray.from_arrays(table.column(GROUP), files))
 
 
 def completion_lengths(rows: pa.RecordBatch) -> NDArray[np.int64]:

@@ -41,6 +41,8 @@ class Group:
 
 
 class Explorer:
+    _on_long_prompts = "Drop such prompts with Tokenize(max_length=...)."
+
     def __init__(self, policy: PackedModel, rollouts: Rollouts, reward: RewardFunction, max_length: int | None) -> None:
         self._policy, self._rollouts, self._reward = policy, rollouts, reward
         self._max_length = min(filter(None, (max_length, policy.max_positions)), default=None)
@@ -52,7 +54,7 @@ class Explorer:
         if taken := [name for name in _GENERATED if name in columns]:
             raise SettingError(f"The data has a column {taken[0]!r}, a name that the rollouts need. Rename or drop it.")
         decoded = ("prompt", "completion") if self._tokenizer is not None else ()
-        self._reward.check(list(dict.fromkeys([*columns, *decoded, COMPLETION, "truncated"])))
+        self._reward.check(list(dict.fromkeys([*columns, *decoded, PROMPT, COMPLETION, "truncated"])))
 
     def explore(
         self, micro_batches: Sequence[pa.RecordBatch], sampling: Sampling, entropy: Sequence[int]
@@ -60,14 +62,15 @@ class Explorer:
         """A prompt's seed comes from `entropy`, whose last number counts on by the prompt's place in the whole step."""
         sizes = np.array(ranks.gather([len(rows) for rows in micro_batches])).T
         firsts = (sizes.cumsum() - sizes.ravel()).reshape(sizes.shape)[:, ranks.rank()].tolist()
-        places, origins, prompts = [], [], []
+        places: list[int] = []
+        origins, prompts = [], []
         for first, rows in zip(firsts, micro_batches, strict=True):
             if len(rows):
-                origins += self._checked_origins(rows, sampling)
-            for place, row in enumerate(to_rows(rows.select(user_columns(rows.schema))), first):
-                seed = np.random.SeedSequence([*entropy[:-1], entropy[-1] + place]).generate_state(1)[0]
-                prompts.append(RolloutPrompt(row[PROMPT], int(seed), row))
-                places.append(place)
+                own_places = range(first, first + len(rows))
+                seeds = [np.random.SeedSequence([*entropy[:-1], entropy[-1] + place]) for place in own_places]
+                prompts += self._prompts(rows, [int(seed.generate_state(1)[0]) for seed in seeds], sampling)
+                origins += row_origins(rows)
+                places += own_places
         with torch.no_grad(), evaluating(self._policy.model):
             sampled = self._rollouts.generate(self._policy.model, prompts, sampling)
         if len(sampled) != len(prompts) or any(_is_unfit(group, sampling) for group in sampled):
@@ -76,7 +79,7 @@ class Explorer:
                 f"1 to {sampling.max_new_tokens} tokens."
             )
         pairs = list(zip(prompts, sampled, strict=True))
-        scores = iter(self._reward.score([self._sample(prompt, each) for prompt, group in pairs for each in group]))
+        scores = iter(self._reward.score([sample for pair in pairs for sample in self._samples(*pair)]))
         own = {
             place: Group(origin, prompt, sampling.temperature, group, [next(scores) for _ in group])
             for place, origin, (prompt, group) in zip(places, origins, pairs, strict=True)
@@ -86,17 +89,21 @@ class Explorer:
         self._warn_of_failures(groups)
         return groups
 
-    def _checked_origins(self, rows: pa.RecordBatch, sampling: Sampling) -> list[str]:
+    def _prompts(self, rows: pa.RecordBatch, seeds: Sequence[int], sampling: Sampling) -> list[RolloutPrompt]:
         prompts, origins = token_lists(rows, PROMPT), row_origins(rows)
         longest, limit = int(prompts.lengths.max()), self._max_length
         if limit is not None and longest + sampling.max_new_tokens > limit:
             raise SettingError(
                 f"{origins[int(prompts.lengths.argmax())]}: this prompt has {longest:,} tokens, and with max_new_tokens"
                 f"={sampling.max_new_tokens} it would pass the limit of {limit:,}, which max_seq_length or the model "
-                "sets. Drop such prompts with Tokenize(max_length=...)."
+                f"sets. {self._on_long_prompts}"
             )
         self._policy.check_ids(torch.tensor(prompts.values), prompts.lengths.tolist(), origins)
-        return origins
+        columns = to_rows(rows.select(user_columns(rows.schema)))
+        return [RolloutPrompt(row[PROMPT], seed, row) for seed, row in zip(seeds, columns, strict=True)]
+
+    def _samples(self, prompt: RolloutPrompt, group: Sequence[Completion]) -> list[dict[str, Any]]:
+        return [self._sample(prompt, completion) for completion in group]
 
     def _sample(self, prompt: RolloutPrompt, completion: Completion) -> dict[str, Any]:
         sample = {**prompt.row, COMPLETION: list(completion.ids), "truncated": completion.truncated}

@@ -9,11 +9,15 @@ from torch import nn
 
 @dataclass(frozen=True)
 class RolloutPrompt:
-    """`seed` decides its completions. `row` has the data's columns."""
+    """`seed` decides its completions. `row` has the data's columns.
+
+    `images` are the contents of image files, in the order in which `ids` has their tokens.
+    """
 
     ids: Sequence[int]
     seed: int
     row: Mapping[str, Any] = field(default_factory=dict)
+    images: tuple[bytes, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

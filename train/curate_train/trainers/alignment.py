@@ -21,6 +21,7 @@ class TrainerType(StrEnum):
     DAPO = "dapo"
     DR_GRPO = "dr_grpo"
     GSPO = "gspo"
+    VLM_GRPO = "vlm_grpo"
     PPO = "ppo"
     DPO = "dpo"
     KTO = "kto"
@@ -34,6 +35,7 @@ _TRAINERS = {
     TrainerType.DAPO: ("DAPOTrainer", "grpo_config"),
     TrainerType.DR_GRPO: ("DrGRPOTrainer", "grpo_config"),
     TrainerType.GSPO: ("GSPOTrainer", "grpo_config"),
+    TrainerType.VLM_GRPO: ("VlmGRPOTrainer", "grpo_config"),
     TrainerType.PPO: ("PPOTrainer", "ppo_config"),
     TrainerType.DPO: ("DPOTrainer", "dpo_config"),
     TrainerType.KTO: ("KTOTrainer", "dpo_config"),

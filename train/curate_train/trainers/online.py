@@ -115,6 +115,9 @@ class OnlineTrainer(Trainer[Config]):
     def _refills(self, feed: Feed) -> Refills | None:
         return None
 
+    def _explorer(self, objective: Any) -> Explorer:
+        return Explorer(objective.policy, self._rollouts, self._reward, self.config.max_seq_length)
+
     def _source(self, objective: PolicyGradient, feed: Feed, data: Any) -> Source:
         config, (group_size, passes) = self.config, self._round()
         sampling = Sampling(
@@ -131,8 +134,7 @@ class OnlineTrainer(Trainer[Config]):
             examples_every=config.examples_every_n_rounds,
             max_failed_rounds=config.max_skipped_steps,
         )
-        explorer = Explorer(objective.policy, self._rollouts, self._reward, config.max_seq_length)
-        return Rounds(feed, explorer, plan, partial(self._prepare, objective), self._refills(feed))
+        return Rounds(feed, self._explorer(objective), plan, partial(self._prepare, objective), self._refills(feed))
 
 
 def _own_stops(model: nn.Module) -> tuple[int, ...]:
