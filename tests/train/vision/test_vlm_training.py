@@ -223,7 +223,7 @@ def test_the_two_rewards_are_weighted_and_logged_and_only_one_sees_images():
         (vlm, {"text_reward_coeff": 2}, "text_reward_coeff must be left out when the trainer has no text_reward"),
         (vlm, {"image_reward_coeff": 0}, "image_reward_coeff must be above 0"),
         (lambda: vlm("llava"), {"image_splitting": False}, "image_splitting must be None with LlavaProcessor"),
-        (llm, {}, "needs a model that reads images, and LlamaForCausalLM does not"),
+        (llm, {}, "needs a model that turns images into tokens, and LlamaForCausalLM does not"),
     ],
 )
 def test_settings_that_could_have_no_effect(model, settings, message):

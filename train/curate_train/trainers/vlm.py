@@ -117,7 +117,7 @@ class VlmGRPOTrainer(GroupTrainer[VlmGRPOConfig]):
 def _check_sees(transformer: Any) -> None:
     name = type(transformer).__name__
     if not hasattr(transformer, "get_image_features"):
-        raise SettingError(f"VlmGRPOTrainer needs a model that reads images, and {name} does not. Use GRPOTrainer.")
+        raise SettingError(f"VlmGRPOTrainer needs a model that turns images into tokens, and {name} does not.")
     # In BF16, a trial might take the difference for rounding.
     if hasattr(transformer.base_model, "get_rope_index"):
         raise SettingError(f"VlmGRPOTrainer does not support {name}, which gives images positions in several axes.")

@@ -47,13 +47,13 @@ def contents(image: Any, folder: Path) -> bytes:
 
 def decoded(data: bytes) -> "Image":
     """As a viewer shows it: upright, in RGB, and on white where it is transparent."""
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageOps, UnidentifiedImageError
 
     try:
         picture = ImageOps.exif_transpose(Image.open(io.BytesIO(data), formats=_FORMATS))
         picture.load()
     except Exception as error:  # Each of Pillow's decoders fails in a way of its own.
-        cause = f"it is none of {', '.join(_FORMATS)}" if isinstance(error, Image.UnidentifiedImageError) else error
+        cause = f"it is none of {', '.join(_FORMATS)}" if isinstance(error, UnidentifiedImageError) else error
         raise BadImage(f"cannot be decoded: {cause}. Replace it, or drop the row") from error
     # Pillow would clip these at 255, and so turn most of them white.
     if picture.mode.startswith("I;16"):
