@@ -52,6 +52,13 @@ if TYPE_CHECKING:
     from curate_train.rollouts.interface import RolloutPrompt as RolloutPrompt
     from curate_train.rollouts.interface import Rollouts as Rollouts
     from curate_train.rollouts.interface import Sampling as Sampling
+    from curate_train.steering.annotator import AttributeAnnotator as AttributeAnnotator
+    from curate_train.steering.attributes import Attribute as Attribute
+    from curate_train.steering.conditioning import SteerLMTokenize as SteerLMTokenize
+    from curate_train.steering.generation import SteerLM as SteerLM
+    from curate_train.steering.predictor import AttributePredictorConfig as AttributePredictorConfig
+    from curate_train.steering.predictor import AttributePredictorTrainer as AttributePredictorTrainer
+    from curate_train.steering.predictor import load_attribute_predictor as load_attribute_predictor
     from curate_train.trainers.alignment import RLAlignmentConfig as RLAlignmentConfig
     from curate_train.trainers.alignment import RLAlignmentPipeline as RLAlignmentPipeline
     from curate_train.trainers.alignment import TrainerType as TrainerType
@@ -90,6 +97,10 @@ _HOMES = {
     "AdapterConfig": "adapters.bottleneck",
     "AdapterPlacement": "adapters.bottleneck",
     "AdapterWeights": "adapters.held",
+    "Attribute": "steering.attributes",
+    "AttributeAnnotator": "steering.annotator",
+    "AttributePredictorConfig": "steering.predictor",
+    "AttributePredictorTrainer": "steering.predictor",
     "BiasMode": "adapters.config",
     "CachedRollouts": "rollouts.cached",
     "Callback": "loop.callbacks",
@@ -154,6 +165,8 @@ _HOMES = {
     "Sampling": "rollouts.interface",
     "SimPOConfig": "trainers.preference",
     "SimPOTrainer": "trainers.preference",
+    "SteerLM": "steering.generation",
+    "SteerLMTokenize": "steering.conditioning",
     "TrainerType": "trainers.alignment",
     "TrainingRun": "loop.callbacks",
     "TransferLearning": "transfer.learning",
@@ -162,6 +175,7 @@ _HOMES = {
     "VlmGRPOConfig": "trainers.vlm",
     "VlmGRPOTrainer": "trainers.vlm",
     "WeightedDataMixer": "data.loaders",
+    "load_attribute_predictor": "steering.predictor",
     "load_model": "models.loading",
     "load_reward_model": "models.scoring",
     "save_model": "models.loading",

@@ -1,0 +1,1 @@
+"""SteerLM: predicting attributes, labelling rows with them, tuning on them, and asking for them."""
