@@ -4,7 +4,7 @@ VENV ?= .venv
 OUT ?= out/demo
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
-# The tests read only trl's chat template files, so it comes without its dependencies, which include torch.
+# A peer in the tests. It comes without its dependencies, which the test extra already has.
 TRL := trl==1.20.*
 # The version that the tests are run with.
 TORCH ?= torch==2.13.0

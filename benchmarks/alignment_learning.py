@@ -10,7 +10,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
 from training import MODEL, describe_machine
 
 import curate_train
@@ -45,13 +44,13 @@ def pairs(data: Path, job: str) -> None:
     print(f"Held-out accuracy {accuracy:.3f} (standard error {error:.3f}), and loss {figures['eval_loss']:.3f}")
 
 
-def sums() -> list[pa.Table]:
+def sums() -> list[list[dict[str, Any]]]:
     """No pair of numbers is in both parts, in either order."""
     numbers = [(first, second) for first in range(10, 50) for second in range(10, first + 1)]
     random.Random(0).shuffle(numbers)
     rows = [{"prompt": f"What is {first} + {second}?", "answer": first + second} for first, second in numbers]
-    table = Pipeline(rows, [InstructionDataFormatter(), Tokenize(MODEL)]).collect()
-    return [table.slice(40, 160), table.slice(0, 40)]
+    rows = Pipeline(rows, [InstructionDataFormatter(), Tokenize(MODEL)]).collect()
+    return [rows[40:200], rows[:40]]
 
 
 def grpo() -> None:

@@ -5,16 +5,21 @@ import site
 import sys
 import sysconfig
 from functools import cache
+from importlib.util import find_spec
 from types import ModuleType
 
-import curate
-import curate_kernels
+
+@cache
+def library_folders() -> list[str]:
+    """Those of curate itself, wherever it is. The training package has stages too, and is found without an import."""
+    specs = filter(None, map(find_spec, ("curate", "curate_kernels", "curate_train")))
+    return [folder for spec in specs for folder in spec.submodule_search_locations or ()]
 
 
 @cache
 def _installed_roots() -> tuple[str, ...]:
     roots = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    return tuple(root + os.sep for root in [*roots, *curate.__path__, *curate_kernels.__path__])
+    return tuple(root + os.sep for root in [*roots, *library_folders()])
 
 
 def is_installed_file(path: str) -> bool:

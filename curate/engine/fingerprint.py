@@ -19,17 +19,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-import curate
-import curate_kernels
 from curate.io.source import Source
-from curate.own_code import file_of, is_installed, is_installed_file
+from curate.own_code import file_of, is_installed, is_installed_file, library_folders
 
 _BOOKKEEPING = frozenset(
     {"_abc_impl", "__annotations__", "__builtins__", "__cached__", "__dataclass_fields__", "__dataclass_params__"}
     | {"__dict__", "__doc__", "__file__", "__firstlineno__", "__loader__", "__repr__", "__slotnames__", "__spec__"}
     | {"__warningregistry__", "__weakref__", "__module__"}
 )
-_KNOWN_BY_OTHER_MEANS = {*sys.stdlib_module_names, "curate_kernels"}
+_KNOWN_BY_OTHER_MEANS = {*sys.stdlib_module_names, "curate_kernels", "curate_train"}
 # What code does through these cannot be read from it.
 _OPAQUE = frozenset({"eval", "exec", "globals", "__import__"})
 
@@ -45,8 +43,7 @@ def fingerprint(*values: Any) -> str:
 
 @cache
 def library_fingerprint() -> str:
-    folders = [Path(package.__path__[0]) for package in (curate, curate_kernels)]
-    return fingerprint(list(map(_sources, folders)), pa.__version__, sys.version_info[:2])
+    return fingerprint([_sources(Path(folder)) for folder in library_folders()], pa.__version__, sys.version_info[:2])
 
 
 def _sources(path: Path) -> list[bytes]:

@@ -1,3 +1,4 @@
+import base64
 import json
 from pathlib import Path
 
@@ -5,8 +6,10 @@ import pytest
 import yaml
 from safetensors.torch import load_file
 
+import tiny_steering
+import tiny_vlms
 from curate import InstructionDataFormatter, Pipeline, StratifiedSplitter, Tokenize, sample
-from curate_train import TrainerType
+from curate_train import AttributeAnnotator, SteerLMTokenize, TrainerType, save_model
 from curate_train.cli.commands import TRAINERS
 from curate_train.reporting import plot
 
@@ -77,6 +80,40 @@ def test_an_adapter_goes_on_from_sft_through_a_reward_model_to_ppo(sft, train, c
     assert all(tuned[key].shape == aligned[key].shape and not tuned[key].equal(aligned[key]) for key in tuned)
     assert "adapter" not in yaml.safe_load(Path("runs/ppo/settings.yaml").read_text())
     assert "continues from" in cli("ppo", "--config", "runs/ppo/settings.yaml").stderr
+
+
+def test_both_rewards_of_a_vision_model_have_flags(train):
+    save_model(tiny_vlms.vlm(), "vlm")
+    rows = tiny_vlms.questions(4)
+    for row in rows:
+        row["images"] = [f"data:image/png;base64,{base64.b64encode(image).decode()}" for image in row["images"]]
+    Pipeline(rows, [InstructionDataFormatter()]).run("pictures", workers=1)
+    Path("mine.py").write_text("def width(completion, images):\n    return images[0].width\n")
+    flags = ("--model", "vlm", "--data", "pictures", *SHORT, "--max-steps", 1, "--reward.function", "mine.py:width")
+    train("vlm-grpo", *flags, "--text-reward.pattern", "red", "--text-reward-coeff", 2)
+    [step] = logged("vlm-grpo")
+    assert step["reward"] == pytest.approx(0.5 * 16 + 2 * step["reward/text"]) and step["grad_norm"] > 0
+    assert "max_length" in yaml.safe_load(Path("runs/vlm-grpo/settings.yaml").read_text())["text_reward"]
+
+
+def test_from_an_attribute_predictor_to_a_steered_chat(train, cli, base):
+    save_model(tiny_steering.model(), "tiny")
+    Pipeline(tiny_steering.conversations(320), [Tokenize("tiny")]).run("scored", workers=1)
+    usual = ("--model", "tiny", "--method", "full", "--batch-size", 16, "--max-steps", 60, "--learning-rate", 0.01)
+    train("attribute-predictor", *usual, "--data", "scored", "--attributes", "[quality,toxicity]")
+    annotate = AttributeAnnotator("runs/attribute-predictor/model")
+    stages = [annotate, SteerLMTokenize("tiny", attributes=tiny_steering.ATTRIBUTES)]
+    Pipeline(tiny_steering.conversations(320, labelled=False), stages).run("labelled", workers=1)
+    train("sft", *usual, "--data", "labelled")
+    chat = ("chat", "--prompt", "topic1", "--temperature", 0, "--model")
+    assert cli(*chat, "runs/sft").stdout == "fine kindly\n"
+    assert cli(*chat, "runs/sft", "--attribute", "quality=0", "--attribute", "toxicity=1").stdout == "poor rudely\n"
+    for model, asked, message in [
+        ("runs/sft", "quality=7", "must be one of [0, 1, 2]"),
+        ("runs/sft", "quality", "NAME=LEVEL"),
+        (base, "quality=1", "has no attributes"),
+    ]:
+        assert message in cli(*chat, model, "--attribute", asked, code=1).stderr
 
 
 def test_a_reference_of_its_own_is_used(sft, train):

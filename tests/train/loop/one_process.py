@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
+import tiny_alignment
 from curate_train.loop import storage
 from tiny_llms import counting, llm, sft, weights, with_lora
 
@@ -26,6 +27,17 @@ def uneven(folder, batch_size, seed=0):
     """Of two ranks, the second has nothing in an epoch's last step, and nothing to evaluate."""
     settings = {"batch_size": batch_size, "num_epochs": 2, "pass_tokens": 16, "adam_epsilon": 1e-4}
     return sft(llm(seed=seed), checkpoint_dir=folder, **settings).train(counting(9), counting(2, seed=1))
+
+
+def aligned(batch_size):
+    """The weights that each trainer ends with. Of two ranks, the second has nothing in the last round."""
+    found = {}
+    for name in (*tiny_alignment.PREFERENCE, *tiny_alignment.ONLINE):
+        own = {"mini_batch_size": 2, "ppo_epochs": 2} if name == "PPO" else {}
+        trainer = tiny_alignment.plain_descent(name, llm(), batch_size=batch_size, **own)
+        run = trainer.train(tiny_alignment.rows_for(name, 10), tiny_alignment.rows_for(name, 2, seed=1))
+        found |= {f"{name}.{key}": weight for key, weight in weights(run.model).items()}
+    return found
 
 
 def die_at(call):
@@ -52,6 +64,7 @@ def main(folder, role):
     else:
         torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=int(role), world_size=2)
         run = uneven(folder / "run", batch_size=2, seed=int(role))
+        save_file(aligned(batch_size=2), folder / f"aligned{role}.safetensors")
         torch.distributed.destroy_process_group()
     save_file(weights(run.model), folder / f"{role}.safetensors")
     (folder / f"{role}.txt").write_text(str(run.resumed_from))

@@ -72,3 +72,6 @@ def test_two_ranks_with_uneven_shards_give_the_weights_of_one_process(tmp_path, 
     assert logged(tmp_path / "run") == [pytest.approx(record, rel=1e-4) for record in logged(tmp_path / "alone")]
     # One process can take up what two have left.
     assert_identical(weights(script["uneven"](tmp_path / "run", batch_size=4).model), ranks[0])
+    ranks = [load_file(tmp_path / f"aligned{rank}.safetensors") for rank in (0, 1)]
+    assert_identical(*ranks)
+    assert_close(ranks[0], script["aligned"](batch_size=4), atol=1e-4, rtol=0)

@@ -36,7 +36,18 @@ def steering(stage, own):
 def test_a_row_worked_by_hand():
     own, row = tokenizer(), {"messages": chat("topic1", "fine", system="topic2"), "quality": 1.5, "toxicity": "0.2"}
     [result] = SteerLMTokenize(own, attributes=ATTRIBUTES)([row])
-    prompt = ["<system>", "Attributes:", "quality=2", "toxicity=0", "topic2", "<end>", "<user>", "topic1", "<end>", "<assistant>"]
+    prompt = [
+        "<system>",
+        "Attributes:",
+        "quality=2",
+        "toxicity=0",
+        "topic2",
+        "<end>",
+        "<user>",
+        "topic1",
+        "<end>",
+        "<assistant>",
+    ]
     assert own.convert_ids_to_tokens(result["input_ids"]) == [*prompt, "fine", "<end>"]
     assert result["loss_mask"] == [False] * len(prompt) + [True, True]
     assert result["messages"] == row["messages"]
@@ -63,7 +74,7 @@ def test_generation_and_transformers_render_what_training_saw_and_the_targets_ar
         assert own.apply_chat_template(row["messages"], attributes=asked, return_dict=False) == ids
         prompt = steer.prompt_ids(row["messages"][:-1], asked)
         assert own.decode(ids).startswith(own.decode(prompt))
-        assert own.decode(ids[len(prompt) :]).strip().startswith("Because.")
+        assert own.decode(ids).removeprefix(own.decode(prompt)).strip().startswith("Because.")
     assert steer.prompt_ids("Why?") == steer.prompt_ids("Why?", {"quality": 4, "humour": 0.0})
 
 
@@ -95,7 +106,7 @@ def test_rows_that_cannot_be_conditioned_are_dropped_with_a_reason(tmp_path):
     ]
     summary = Pipeline([good, *odd], [SteerLMTokenize(tokenizer(), attributes=ATTRIBUTES)]).run(tmp_path / "out")
     assert summary.rows_kept == 1
-    assert summary.stages[0].reasons == {"no_attribute": 1, "not_a_conversation": 2, "unknown_role": 1}
+    assert summary.stages[0].dropped == {"no_attribute": 1, "not_a_conversation": 2, "unknown_role": 1}
 
 
 def test_tuning_again_replaces_the_attributes():

@@ -55,9 +55,9 @@ def test_rows_that_the_predictor_cannot_read_are_dropped_unless_they_need_no_lab
     [short] = conversations(1, labelled=False)
     long = {"messages": [{"role": "user", "content": "topic1 " * 128}, short["messages"][1]]}
     rows = [short, long, long | {"quality": 1, "toxicity": 0}, {"prompt": short["messages"][:1]}]
-    stage = AttributeAnnotator(predictor[1], device="cpu")
+    stage = AttributeAnnotator(predictor[1], device="cpu", max_length=128)
     summary = Pipeline(rows, [stage]).run(tmp_path / "out")
-    assert summary.rows_kept == 2 and summary.stages[0].reasons == {"too_long": 1, "not_a_conversation": 1}
+    assert summary.rows_kept == 2 and summary.stages[0].dropped == {"too_long": 1, "not_a_conversation": 1}
     assert stage([long]) == []
     with pytest.raises(SchemaError, match="must hold lists of names"):
         stage([short | {"model_labelled": True}])

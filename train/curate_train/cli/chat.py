@@ -15,7 +15,7 @@ from transformers import TextStreamer
 
 from curate.chat.messages import Unusable, read_messages
 from curate.cli.terminal import printable
-from curate.errors import InputError
+from curate.errors import InputError, SettingError
 from curate.settings import check_number, refuse
 from curate.tokens import load_tokenizer
 from curate.tokens.chat_encoder import ChatEncoder
@@ -24,6 +24,7 @@ from curate_train.cli.output import model_in
 from curate_train.cli.train import hide_bars_in_logs
 from curate_train.models.loading import load_model
 from curate_train.models.tokenizer import end_of_turn
+from curate_train.steering.template import asking_for, attributes_in
 
 # Layout, and the joiners that Persian, Indic scripts and emoji are spelt with.
 _HARMLESS = "\n\t\u200c\u200d"
@@ -32,6 +33,7 @@ _HARMLESS = "\n\t\u200c\u200d"
 @dataclass(frozen=True, kw_only=True)
 class ChatSettings:
     system: str | None
+    attributes: tuple[str, ...]
     temperature: float
     max_new_tokens: int
     seed: int | None
@@ -43,6 +45,13 @@ class ChatSettings:
         check_number(self, "seed", high=2**64 - 1, whole=True, optional=True)
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
             refuse(self, "device", '"auto", "cpu", "cuda" or "cuda:N"')
+
+
+def _levels(flags: tuple[str, ...]) -> dict[str, float]:
+    try:
+        return {name: float(level) for name, _, level in (flag.partition("=") for flag in flags)}
+    except ValueError:
+        raise SettingError(f"--attribute takes NAME=LEVEL, such as quality=4, not {', '.join(flags)}.") from None
 
 
 class _Printer(TextStreamer):
@@ -71,7 +80,9 @@ class Conversation:
         tokenizer = load_tokenizer(own)
         if not tokenizer.chat_template:
             raise InputError(f"{name} has no chat template. A model gets one when it is tuned on conversations.")
-        self._encoder = ChatEncoder(tokenizer, ChatTemplate(tokenizer.chat_template, tokens=tokenizer.tokens))
+        source, levels = tokenizer.chat_template, _levels(settings.attributes)
+        variables = asking_for(levels, attributes_in(source, name)) if levels else {}
+        self._encoder = ChatEncoder(tokenizer, ChatTemplate(source, tokens=tokenizer.tokens, variables=variables))
         stops = self._model.generation_config.eos_token_id
         stops = [*(stops if isinstance(stops, list) else [stops]), own.eos_token_id, end_of_turn(own)]
         self._stops = [number for number in dict.fromkeys(stops) if number is not None]

@@ -26,6 +26,8 @@ TRAINERS = {
     "dapo": Training("DAPOTrainer", "GRPO with dynamic sampling and a wider upper clip.", _ONLINE),
     "gspo": Training("GSPOTrainer", "GRPO that clips whole completions.", _ONLINE),
     "ppo": Training("PPOTrainer", "Learn from rewards, with a critic.", (*_ONLINE, "value_model")),
+    "vlm-grpo": Training("VlmGRPOTrainer", "GRPO on prompts with images.", (*_ONLINE, "text_reward")),
+    "attribute-predictor": Training("AttributePredictorTrainer", "Learn to score replies, for SteerLM."),
 }
 
 
@@ -46,6 +48,7 @@ def trainer_command(name: str) -> click.Command:
 @click.option("--model", required=True, help="A hub name, a model's or an adapter's folder, or the --out of a run.")
 @click.option("--prompt", help="Answer this, and end.")
 @click.option("--system", help="The system prompt.")
+@click.option("--attribute", "attributes", multiple=True, metavar="NAME=LEVEL", help="For SteerLM. It may be repeated.")
 @click.option("--temperature", default=0.7, help="0 always takes the likeliest token.")
 @click.option("--max-new-tokens", default=256, help="The longest reply.")
 @click.option("--seed", type=int, help="Makes the replies the same each time.")

@@ -4,7 +4,7 @@ import runpy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import nn
 
@@ -60,6 +60,7 @@ class RewardFlags:
         weights: For the parts, by these names. The default is 1.
     """
 
+    keyword: ClassVar[str] = "reward"
     answer: str | None = None
     pattern: str | None = None
     json: bool = False
@@ -69,12 +70,12 @@ class RewardFlags:
     weights: Mapping[str, float] | None = None
 
     def __post_init__(self) -> None:
-        if not (given := self._given()):
-            raise SettingError(
-                f"There is no reward. Give one of --reward.{', --reward.'.join(_PARTS)}.".replace("_", "-")
-            )
+        given, flag = self._given(), f"--{self.keyword.replace('_', '-')}"
+        if not given and self.keyword == "reward":
+            flags = ", ".join(f"{flag}.{name.replace('_', '-')}" for name in _PARTS)
+            raise SettingError(f"There is no reward. Give one of {flags}.")
         if stray := [name for name in self.weights or () if name not in given]:
-            raise SettingError(f"--reward.weights names {stray[0]!r}, and the reward's parts are {', '.join(given)}.")
+            raise SettingError(f"{flag}.weights names {stray[0]!r}, and its parts are: {', '.join(given) or 'none'}.")
 
     def _given(self) -> dict[str, Any]:
         return {name: value for name in _PARTS if (value := getattr(self, name)) is not None and value is not False}
@@ -83,13 +84,20 @@ class RewardFlags:
         reward = CompositeRewardFunction()
         for name, value in self._given().items():
             reward.add(_PARTS[name](value), (self.weights or {}).get(name, 1.0), name)
-        return {"reward": reward}
+        return {self.keyword: reward} if self._given() else {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextRewardFlags(RewardFlags):
+    """A second reward, which does not see the images."""
+
+    keyword: ClassVar[str] = "text_reward"
 
 
 def _function(address: str) -> object:
     file, _, name = address.rpartition(":")
     if not (path := Path(file).expanduser()).is_file():
-        raise InputError(f"--reward.function takes FILE.py:NAME, and {file or address} is no file.")
+        raise InputError(f"A reward's function is given as FILE.py:NAME, and {file or address} is no file.")
     if not callable(function := runpy.run_path(str(path)).get(name)):
         raise InputError(f"{file} defines no function {name!r}.")
     return function
@@ -107,5 +115,6 @@ _PARTS: dict[str, Callable[[Any], object]] = {
 FLAGS: dict[str, tuple[Any, str | None]] = {
     "reference": (ReferenceFlags, None),
     "reward": (RewardFlags, "reward"),
+    "text_reward": (TextRewardFlags, "text_reward"),
     "value_model": (CriticFlags, None),
 }

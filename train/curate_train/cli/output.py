@@ -65,7 +65,7 @@ def publish(folder: Path, write: Callable[[Path], None], mark: str = "") -> None
         shutil.rmtree(partial, ignore_errors=True)
         write(partial)
         (partial / _RUN).write_text(mark)
-        (partial / _LISTING).write_text(json.dumps(_contents(partial)))
+        (partial / _LISTING).write_text(json.dumps({"format_version": 1, "files": _contents(partial)}))
         _withdraw(folder)
         partial.rename(folder)
     except (OSError, SafetensorError) as error:
@@ -92,8 +92,8 @@ def _signature(path: Path) -> int | str:
 
 def _check_untouched(folder: Path) -> None:
     ours = {}
-    with suppress(OSError, ValueError):
-        ours = dict(json.loads((folder / _LISTING).read_text()))
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        ours = dict(json.loads((folder / _LISTING).read_text())["files"])
     if folder.is_symlink() or not folder.is_dir():
         foreign = [folder]
     else:

@@ -9,15 +9,14 @@ import torch
 from torch import nn
 
 from curate.chat.messages import Unusable, link_calls, read_messages, read_tools
-from curate.errors import InputError, SettingError
+from curate.errors import InputError
 from curate.settings import check_number, check_positive
 from curate.tokens import load_tokenizer
 from curate.tokens.chat_encoder import ChatEncoder
 from curate.tokens.template import ChatTemplate
 from curate_train.models.parts import evaluating, transformer_of
 from curate_train.models.tokenizer import tokenizer_of
-from curate_train.steering.attributes import is_number
-from curate_train.steering.template import VARIABLE, attributes_in
+from curate_train.steering.template import asking_for, attributes_in
 from curate_train.trainers.online import _own_stops
 
 Prompt = str | Sequence[Mapping[str, Any]]
@@ -60,7 +59,7 @@ class SteerLM:
         self, prompt: Prompt, attributes: Mapping[str, float] | None = None, *, tools: Tools = None
     ) -> list[int]:
         """What the model gets for a user's text or a list of messages. A quoted control token stays text."""
-        tokenizer, variables = self._tokenizer, {VARIABLE: self._checked({} if attributes is None else attributes)}
+        tokenizer, variables = self._tokenizer, asking_for({} if attributes is None else attributes, self.attributes)
         template = ChatTemplate(str(tokenizer.chat_template), tokens=tokenizer.tokens, variables=variables)
         encoder = ChatEncoder(tokenizer, template)
         try:
@@ -75,15 +74,6 @@ class SteerLM:
         except (Unusable, UnicodeError) as error:
             raise InputError(f"This conversation cannot be put to the model: {error}") from error
         return ids
-
-    def _checked(self, asked: Mapping[str, float]) -> dict[str, float]:
-        levels = {each.name: each.levels for each in self.attributes}
-        if not isinstance(asked, Mapping) or not asked.keys() <= levels.keys():
-            raise SettingError(f"SteerLM: attributes must be a dict with keys among {list(levels)}, not {asked!r}.")
-        for name, level in asked.items():
-            if not is_number(level) or level not in levels[name]:
-                raise SettingError(f"SteerLM: {name} must be one of {list(levels[name])}, not {level!r}.")
-        return {name: float(level) for name, level in asked.items()}
 
     def generate(
         self,

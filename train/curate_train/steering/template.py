@@ -11,10 +11,9 @@ from dataclasses import asdict
 from curate.chat.messages import Message, Unusable
 from curate.errors import InputError, SettingError
 from curate.tokens.template import ChatTemplate
-from curate_train.steering.attributes import Attribute
+from curate_train.steering.attributes import Attribute, is_number
 
 FORMAT_VERSION = 1
-VARIABLE = "attributes"
 _START, _END = "{# curate-steerlm ", "{# curate-steerlm ends #}\n"
 # Does what `line_of` and `with_line` do.
 _PREAMBLE = """\
@@ -82,6 +81,17 @@ def steered(template: ChatTemplate, attributes: Sequence[Attribute], role: str) 
     }
     settings = "".join(f"{{% set {name} = {value!r} %}}\n" for name, value in values.items())
     return f"{_START}{json.dumps(note)} #}}\n{settings}{_PREAMBLE}{_END}{template.source}"
+
+
+def asking_for(asked: Mapping[str, float], attributes: Sequence[Attribute]) -> dict[str, dict[str, float]]:
+    """The template's variables."""
+    levels = {each.name: each.levels for each in attributes}
+    if not isinstance(asked, Mapping) or not asked.keys() <= levels.keys():
+        raise SettingError(f"SteerLM: attributes must be a dict with keys among {list(levels)}, not {asked!r}.")
+    for name, level in asked.items():
+        if not is_number(level) or level not in levels[name]:
+            raise SettingError(f"SteerLM: {name} must be one of {list(levels[name])}, not {level!r}.")
+    return {"attributes": {name: float(level) for name, level in asked.items()}}
 
 
 def unsteered(source: str) -> str:
