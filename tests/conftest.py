@@ -9,6 +9,10 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # The workers fill the cores, and torch's threads spin while they wait for one.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 DATA = Path(os.environ.get("CURATE_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
 

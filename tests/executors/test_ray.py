@@ -261,7 +261,7 @@ def test_only_tasks_that_run_a_model_take_a_share_of_a_gpu(cluster, source, tmp_
 def test_which_phases_want_a_gpu():
     def wanted(*stages):
         redactors = tuple(stage for stage in stages if stage.scrubber())
-        return [phase.wants_gpu for phase in phases_of(steps_of(stages), None, redactors)]
+        return [phase.wants_gpu for phase in phases_of(steps_of(stages), None, redactors, reported=False)]
 
     assert wanted(curate.Shuffler(), curate.SemanticDeduplicator(), curate.PiiRedactor()) == [False, True, False]
     assert wanted(curate.Shuffler(), curate.PiiRedactor(model="names", annotate=True)) == [False, True]

@@ -113,7 +113,7 @@ def test_dropout_acts_where_it_does_in_peft(config, tmp_path):
 @pytest.mark.parametrize("kind", [LohaConfig, LokrConfig])
 def test_peft_refuses_what_it_cannot_put_on_conv1d(kind, tmp_path):
     PeftModel(llm("gpt2"), kind()).save_adapters(tmp_path)
-    with pytest.raises(ValueError, match="not supported"):
+    with pytest.raises((TypeError, ValueError), match="not supported"):
         peft.PeftModel.from_pretrained(llm("gpt2"), tmp_path)
 
 

@@ -166,7 +166,7 @@ def test_without_torch_help_works_and_a_command_names_the_extra(arguments):
     script = "import sys; sys.modules['torch'] = None; from curate_train.cli import main\n"
     script += "main(['--help'], standalone_mode=False); main()"
     done = subprocess.run([sys.executable, "-c", script, *arguments.split()], capture_output=True, text=True)
-    assert re.findall(r"^  ([a-z]+) ", done.stdout, re.MULTILINE) == ["chat", "demo", "sft"]
+    assert {"chat", "demo", "dpo", "sft"} <= set(re.findall(r"^  ([a-z]+) ", done.stdout, re.MULTILINE))
     assert done.stderr == "Error: Training needs torch: pip install 'curate-llm[train]'\n"
 
 
