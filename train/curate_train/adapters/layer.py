@@ -108,7 +108,7 @@ class AdaptedLayer(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if (routed := route.get()) is not None:
-            return routed(self, x)
+            return routed(self, x)  # type: ignore[no-any-return]
         if self.siblings is not None and (output := self.siblings.output(self, x)) is not None:
             return output
         result: Tensor = self.base_layer(x) if (adapter := self.adapter) is None else adapter(self.base_layer, x)

@@ -80,7 +80,7 @@ class Options:
 
     def text_without_adapter(self) -> str:
         kept = {key: value for key, value in yaml.safe_load(self.text).items() if key not in ("method", "adapter")}
-        return yaml.safe_dump(kept, sort_keys=False)
+        return str(yaml.safe_dump(kept, sort_keys=False))
 
 
 class _UsageError(click.ClickException):

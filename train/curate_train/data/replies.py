@@ -61,9 +61,9 @@ class Replies:
         lengths = np.stack([part.lengths for part in parts]).astype(np.int64)
         starts = offsets_of(lengths.ravel())[:-1].reshape(lengths.shape)
         order = [each for reply in range(1, len(parts)) for each in (0, reply)]
-        starts, sizes = (torch.tensor(each[order].T).reshape(-1, 2) for each in (starts, lengths))
+        begins, sizes = (torch.tensor(each[order].T).reshape(-1, 2) for each in (starts, lengths))
         origins = [origin for origin in row_origins(rows) for _ in columns]
-        replies = cls(pool[spans(starts.flatten(), sizes.flatten())], sizes[:, 0], sizes[:, 1], origins)
+        replies = cls(pool[spans(begins.flatten(), sizes.flatten())], sizes[:, 0], sizes[:, 1], origins)
         if max_length is not None and (longest := max(replies.lengths)) > max_length:
             raise SettingError(
                 f"{origins[replies.lengths.index(longest)]}: this prompt and its reply have {longest:,} tokens, and "
@@ -97,4 +97,4 @@ class Replies:
         return per_token.new_zeros(len(self)).index_add(0, self.owners.to(per_token.device), per_token)
 
     def sequences(self) -> tuple[Tensor, ...]:
-        return self.input_ids.split(self.lengths)
+        return tuple(self.input_ids.split(self.lengths))

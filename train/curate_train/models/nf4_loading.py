@@ -72,7 +72,7 @@ def load_in_nf4(
         model, report = _packing(checkpoint, config, dtype, double_quant is not False)
     model.name_or_path = model.config.name_or_path = source
     with contextlib.suppress(OSError):
-        model.generation_config = GenerationConfig.from_pretrained(source, revision=revision)
+        model.generation_config = GenerationConfig.from_pretrained(source, revision=revision or "main")
     return model, report
 
 

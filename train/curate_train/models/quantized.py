@@ -36,7 +36,7 @@ def quantizable(model: nn.Module) -> dict[str, Any]:
         path: layer
         for path, layer in linear.items()
         if layer not in heads
-        and uses[layer._parameters.get("weight")] == 1  # type: ignore[index]
+        and uses[layer._parameters.get("weight")] == 1
         and not any(f".{name}." in f".{path}." for name in wide)
     }
 

@@ -56,7 +56,7 @@ class Comparison(PairObjective[Tensor | None]):
 
     def __init__(self, model: nn.Module, loss: PairLoss, reference: Reference | None, **others: Any) -> None:
         super().__init__(model, reference, **others)
-        self._loss, self._known = loss, reference and ReferenceTotals(reference)
+        self._loss, self._known = loss, None if reference is None else ReferenceTotals(reference)
 
     def passes(self, micro_batches: Sequence[pa.RecordBatch]) -> list[Pass[Pairs[Tensor | None]]]:
         passes = self.pairs(micro_batches)

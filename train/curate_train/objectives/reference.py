@@ -72,7 +72,8 @@ class ReferenceTotals:
 
     def of(self, passes: Sequence[Replies]) -> list[Tensor]:
         """Every rank must call it."""
-        keys, new = [_keys(replies) for replies in passes], {}
+        keys = [_keys(replies) for replies in passes]
+        new: dict[int, float] = {}
         if unknown := [(own, each) for own, each in zip(keys, passes, strict=True) if not self._known.keys() >= {*own}]:
             with self._reference.in_use() as model:
                 for own, replies in unknown:
@@ -90,6 +91,6 @@ class ReferenceTotals:
 
 def _keys(replies: Replies) -> list[int]:
     return [
-        int.from_bytes(hashlib.blake2b(ids.numpy(), digest_size=8, salt=prompt.to_bytes(8)).digest(), signed=True)
+        int.from_bytes(hashlib.blake2b(ids.numpy().data, digest_size=8, salt=prompt.to_bytes(8)).digest(), signed=True)
         for ids, prompt in zip(replies.sequences(), replies.prompt_lengths.tolist(), strict=True)
     ]

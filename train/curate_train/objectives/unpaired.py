@@ -81,7 +81,9 @@ class Prospects(ReplyObjective[Judged]):
 
     def _mismatched(self, micro_batches: Sequence[pa.RecordBatch]) -> list[pa.RecordBatch]:
         """A borrowed reply is cut where it would pass the length that the rows themselves may have."""
-        own = [rows.column(COMPLETION).to_pylist() if len(rows) else [] for rows in micro_batches]
+        own: list[list[list[int]]] = [
+            rows.column(COMPLETION).to_pylist() if len(rows) else [] for rows in micro_batches
+        ]
         # A step's rows are dealt out a micro-batch at a time, to each rank in turn.
         dealt = [replies for turn in zip(*ranks.gather(own), strict=True) for replies in turn]
         everyone = [reply for replies in dealt for reply in replies]

@@ -47,7 +47,8 @@ class CompositeRewardFunction(RewardFunction):
         return [self._sum(scores) for scores in zip(*by_part, strict=True)]
 
     def _sum(self, scores: Sequence[Score]) -> Score:
-        total, parts = 0.0, {}
+        total = 0.0
+        parts: dict[str, float] = {}
         for (name, (_, weight)), score in zip(self._parts.items(), scores, strict=True):
             if score.value is None:
                 return score

@@ -108,8 +108,7 @@ class ModelRewardFunction(RewardFunction):
             return [*sample["prompt_ids"], *sample["completion_ids"]]
         if isinstance(prompt, list):
             prompt = "\n\n".join(message["content"] for message in read_messages(prompt, []))
-        ids = self._tokenizer(prompt, text, split_special_tokens=True)["input_ids"]
-        return ids
+        return list(self._tokenizer(prompt, text, split_special_tokens=True)["input_ids"])
 
     @cached_property
     def _chat(self) -> ChatEncoder | None:
