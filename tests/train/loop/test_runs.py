@@ -48,7 +48,7 @@ def test_max_eval_batches_takes_the_first_rows():
 
 
 SCORES = [9, 5, 6, 4.9, 7, 7, 1, 1]
-SCORED = {"best_metric": "eval_score", "eval_every_n_steps": 1, "max_steps": 7}
+SCORED = {"best_metric": "eval_score", "lower_is_better": True, "eval_every_n_steps": 1, "max_steps": 7}
 
 
 @pytest.mark.parametrize(
@@ -196,7 +196,7 @@ def test_fuse_layers(fused):
         ({"device": "cuda:99"}, None, "needs GPU 99"),
         ({"restore_best": True}, HELD_OUT, "needs checkpoint_dir"),
         ({"early_stopping_patience": 1}, None, "needs data to evaluate on"),
-        ({"best_metric": "eval_bleu"}, HELD_OUT, "an evaluation gives eval_loss"),
+        ({"best_metric": "eval_accuracy"}, HELD_OUT, "an evaluation gives eval_loss"),
         ({"max_seq_length": 4, "shuffle": False}, None, r"<memory>:1: .* the limit is 4"),
         ({"optimizer": torch.optim.SGD, "adam_beta1": 0.5}, None, "for the default optimizer"),
         ({"callbacks": [print]}, None, "Callback objects"),

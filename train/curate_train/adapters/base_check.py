@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from curate.errors import InputError
-from curate_train.adapters.config import Saved
+from curate_train.adapters.config import PeftType, Saved
 from curate_train.adapters.targets import plain_modules
 from curate_train.models.parts import find_transformer
+from curate_train.models.quantized import quantized_layers
 from curate_train.models.tokenizer import source_of, tokenizer_of
 
 NOTE = "base_sample"
@@ -65,6 +66,11 @@ def describe(weights: Mapping[str, Tensor]) -> dict[str, str]:
 def check_base(saved: Saved, model: nn.Module, originals: Mapping[str, Tensor], folder: Path) -> None:
     theirs, ours = saved.options.get("base_model_name_or_path"), source_of(model)
     subject = f"{folder}, made for {theirs or 'a model with no name'}, does not fit {ours or 'this model'}"
+    # QLoRA and LoftQ see to their base themselves.
+    noted = None if saved.notes.get("method") in (PeftType.QLORA, PeftType.LOFTQ) else saved.notes.get("quantized")
+    if noted and {layer.double_quant for layer in quantized_layers(model).values()} != {noted["double_quant"]}:
+        call = f'load_model(name, quantize="nf4", double_quant={noted["double_quant"]})'
+        raise InputError(f"{subject}: it was trained on {call}. {_OVERRIDE}")
     if recorded := saved.notes.get(NOTE):
         weights = {path: weight for path, weight in base_weights(model, originals).items() if path in recorded}
         bits = np.frombuffer(bytes.fromhex("".join(recorded[path] for path in weights)), ">i2").astype(np.int16)

@@ -15,6 +15,9 @@ class Companion(nn.Module, StepHooks):
     def before_call(self) -> None:
         """Before each forward pass of the `PeftModel`, while this adapter is active."""
 
+    def after_call(self) -> None:
+        """Whatever became of it."""
+
     def call(self, model: Any, *arguments: Any, **keywords: Any) -> Any:
         """The wrapped model's forward pass, while this adapter is active."""
         return model(*arguments, **keywords)

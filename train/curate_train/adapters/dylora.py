@@ -83,6 +83,7 @@ class RankChoice(Companion):
         self.serving, self._config = config.max_r, config
         self._of_step: int | None = None
         self._of_call: int | None = None
+        self._in_training_call = False
 
     def serve_at(self, rank: int) -> None:
         low, high = self._config.min_r, self._config.max_r
@@ -91,7 +92,8 @@ class RankChoice(Companion):
         self.serving = rank
 
     def drawn(self) -> int | None:
-        return (self._of_step or (self._of_call if self.training else None)) if torch.is_grad_enabled() else None
+        trains = self._in_training_call or (self.training and torch.is_grad_enabled())
+        return self._of_step or (self._of_call if trains else None)
 
     def _draw(self, generator: torch.Generator | None = None) -> int:
         return int(torch.randint(self._config.min_r, self._config.max_r + 1, (), generator=generator))
@@ -104,8 +106,21 @@ class RankChoice(Companion):
 
     def before_call(self) -> None:
         """In a loop that calls no hooks, each forward pass in training mode draws its own."""
-        if self._of_step is None and self.training and torch.is_grad_enabled():
+        # Reentrant checkpointing turns gradients off within the call.
+        self._in_training_call = self.training and torch.is_grad_enabled()
+        if self._of_step is None and self._in_training_call:
             self._of_call = self._draw()
+
+    def after_call(self) -> None:
+        self._in_training_call = False
+
+
+def refuse_drawn_ranks(model: nn.Module, trainer: str) -> None:
+    if isinstance(getattr(model, "companion", None), RankChoice):
+        raise SettingError(
+            f"{trainer} compares the policy with an earlier state of it, and DyLoRA makes it another at each step. Use "
+            "LoraConfig."
+        )
 
 
 class DyLoraLayer(LowRank):

@@ -81,11 +81,24 @@ class Adapter(nn.Module, ABC):
         return None
 
 
+def keep_dense(model: nn.Module) -> None:
+    """torch's own encoder infers on nested tensors, which adapters do not take."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False
+
+
+def _nothing(*_: Any) -> None:
+    return None
+
+
 class AdaptedLayer(nn.Module):
     def __init__(self, base_layer: nn.Module) -> None:
         super().__init__()
         self.base_layer = base_layer
         self.adapters = nn.ModuleDict()
+        # nn.TransformerEncoderLayer infers from its layers' weights, without calling them, unless it finds a hook.
+        self.adapters.register_forward_pre_hook(_nothing)
         self.active: str | None = None
         self.siblings: _Siblings | None = None
         self.train(base_layer.training)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from curate.errors import SettingError
 from curate.settings import check_flags, check_number, refuse
+from curate_train.adapters import files
 from curate_train.adapters.base_check import forget_source
 from curate_train.adapters.config import PeftConfig, PeftType, Saved
 from curate_train.adapters.layer import Adapter, matrix
@@ -145,6 +146,11 @@ class LoftQConfig(QuantizedLoraConfig):
                 "A LoftQ adapter is saved with its base, which must be a transformers model. For any other, save the "
                 "state_dict of this model or of merge_and_unload()."
             )
+        if any((folder / OWN_BASE).glob("*")) and not _holds_loftq(folder):
+            raise SettingError(
+                f"A LoftQ adapter writes its quantised base to {folder / OWN_BASE}, which holds something else. Give "
+                "the adapter a folder of its own."
+            )
         super().finish_export(saved, model, name, folder)
         saved.notes["settings"]["num_iter"], saved.notes[DIGEST] = self.num_iter, packed_digest(transformer)
         saved.options["base_model_name_or_path"] = str(folder.absolute() / OWN_BASE)
@@ -172,3 +178,7 @@ class LoftQConfig(QuantizedLoraConfig):
         config = super().from_saved(saved, options, model, **common)
         vars(config)["_is_restoring"] = True
         return config
+
+
+def _holds_loftq(folder: Path) -> bool:
+    return (folder / files.CONFIG).is_file() and DIGEST in files.read_adapter(folder).notes

@@ -9,13 +9,14 @@ from typing import Any, Self, cast
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
 
 from curate.errors import InputError, SettingError
 from curate_train.adapters import base_check, changed_weights, files, merging, saving
 from curate_train.adapters.companion import Companion
 from curate_train.adapters.config import PeftConfig, Saved
 from curate_train.adapters.dylora import RankChoice
-from curate_train.adapters.layer import AdaptedLayer, Adapter, sharing_inputs
+from curate_train.adapters.layer import AdaptedLayer, Adapter, keep_dense, sharing_inputs
 from curate_train.adapters.own_weights import OwnWeights, whole_modules
 from curate_train.adapters.request import request_of
 from curate_train.adapters.targets import classifier_heads
@@ -49,6 +50,8 @@ class PeftModel(nn.Module):
         self.add_adapter(name, config)
         self.requires_grad_(False)
         self.set_active_adapter(name)
+        self._hold_statistics()
+        keep_dense(model)
 
     @classmethod
     def from_pretrained(
@@ -78,12 +81,26 @@ class PeftModel(nn.Module):
             return request_of(self, adapter_names).call(*arguments, **keywords)
         companion = self.companion or _NO_COMPANION
         companion.before_call()
-        return companion.call(self.wrapped, *arguments, **keywords)
+        try:
+            return companion.call(self.wrapped, *arguments, **keywords)
+        finally:
+            companion.after_call()
 
     def generate(self, *arguments: Any, adapter_names: Names = None, **keywords: Any) -> Any:
         if adapter_names is not None:
             return request_of(self, adapter_names).generate(*arguments, **keywords)
         return (self.companion or _NO_COMPANION).generate(self.wrapped, *arguments, **keywords)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self._hold_statistics()
+        return self
+
+    def _hold_statistics(self) -> None:
+        """Those of a batch norm belong to the base, and an adapter's folder would not have them."""
+        for module in self.wrapped.modules():
+            if isinstance(module, _NormBase) and module.track_running_stats:
+                module.eval()
 
     @property
     def companion(self) -> Companion | None:
@@ -174,6 +191,7 @@ class PeftModel(nn.Module):
 
     def _note_unfrozen(self) -> set[str]:
         """The paths of the base model's weights that have been seen unfrozen, and so may have changed."""
+        self.own_weights.adopt(self.wrapped, self.active_adapter)
         weights = base_check.base_weights(self.wrapped, self.own_weights.originals)
         self._unfrozen |= {path for path, weight in weights.items() if weight.requires_grad}
         return self._unfrozen & weights.keys()
@@ -196,6 +214,7 @@ class PeftModel(nn.Module):
             self._switch(before)
 
     def _switch(self, name: str | None) -> None:
+        self.own_weights.adopt(self.wrapped, self.active_adapter)
         self.own_weights.switch(self.wrapped, name)
         for layer in self._layers.values():
             layer.active = name
@@ -279,8 +298,10 @@ class PeftModel(nn.Module):
             self.companions[new] = self.companions.pop(old)
         self.peft_config[new] = self.peft_config.pop(old)
         self.own_weights.rename(old, new)
-        if active is not None:
-            self.set_active_adapter(active)
+        if active == new:
+            self.set_active_adapter(new)
+        else:
+            self._switch(active)
 
     def _remove(self, name: str) -> None:
         for path in self._adapters(name):

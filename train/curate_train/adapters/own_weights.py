@@ -54,6 +54,26 @@ class OwnWeights(nn.Module):
             copies.setdefault(path, nn.Parameter(original.detach().clone(), requires_grad=False))
         self._register()
 
+    def adopt(self, model: nn.Module, active: str | None) -> None:
+        """What was put into the model since, such as a new head, takes the place of the parameter that was there."""
+        copies = self.of(active)
+        for path, original in list(self.originals.items()):
+            try:
+                live = getattr(*_place(model, path))
+            except AttributeError:
+                live = None
+            if live is original or (live is not None and live is copies.get(path)):
+                continue
+            if not isinstance(live, nn.Parameter):
+                raise SettingError(
+                    f"{path}, which an adapter trains, is no longer in the model. Change the model's layers first, "
+                    "and add the adapter afterwards."
+                )
+            if any(live is held for held in self.held):  # Resizing ties the head to the embeddings again.
+                setattr(*_place(model, path), live := nn.Parameter(live.detach().clone(), live.requires_grad))
+            (copies if path in copies else self.originals)[path] = live
+            self._register()
+
     def switch(self, model: nn.Module, name: str | None) -> None:
         for path, original in self.originals.items():
             setattr(*_place(model, path), self.of(name).get(path, original))

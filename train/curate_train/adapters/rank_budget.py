@@ -4,11 +4,13 @@ Its state is in buffers, which checkpoints hold.
 """
 
 import logging
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Self
 
 import torch
 from torch import Tensor
 
+from curate.errors import SettingError
 from curate_train.adapters.companion import Companion
 
 if TYPE_CHECKING:
@@ -30,6 +32,13 @@ class RankBudget(Companion):
         self.register_buffer("uncertainty", torch.zeros(size))
         self.register_buffer("kept", torch.ones(len(layers), config.init_r, dtype=torch.bool))
         self.register_buffer("is_fixed", torch.tensor(False))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """The averages follow the model to a device, and stay in FP32."""
+        averages = self.sensitivity, self.uncertainty
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self.sensitivity, self.uncertainty = (each.to(self.kept.device) for each in averages)
+        return self
 
     def _weights(self) -> list[Tensor]:
         return [weight for layer in self._adapters for weight in (layer.lora_A, layer.lora_B, layer.lora_E)]
@@ -64,8 +73,10 @@ class RankBudget(Companion):
             layer.lora_E.masked_fill_(~kept, 0)
 
     def _observe(self) -> None:
+        if all(each.grad is None for each in self._weights()):
+            raise SettingError("AdaLoRA finds no gradients to rank by. Call after_update before zero_grad.")
         products = [torch.zeros_like(each) if each.grad is None else each * each.grad for each in self._weights()]
-        now = torch.cat([product.flatten() for product in products]).abs_()
+        now = torch.cat([product.flatten() for product in products]).float().abs_()
         self.sensitivity.lerp_(now, 1 - self._config.beta_k)
         self.uncertainty.lerp_(now.sub_(self.sensitivity).abs_(), 1 - self._config.beta_uncertainty)
 

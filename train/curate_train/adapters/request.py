@@ -1,6 +1,7 @@
 """One call of a model with `adapter_names`: what may share a batch, and what is refused."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -55,10 +56,10 @@ class Request:
         trains = self._model.training and torch.is_grad_enabled()
         if trains and any(vars(each).get("gradient_checkpointing") for each in self._model.modules()):
             raise SettingError("adapter_names needs model.eval() while transformers' gradient checkpointing is on.")
-        for choice in self._choices:
-            if choice.companion is not None:
-                choice.companion.before_call()
-        with following(self.route(repeated=False)):
+        with following(self.route(repeated=False)), ExitStack() as stack:
+            for companion in filter(None, (choice.companion for choice in self._choices)):
+                companion.before_call()
+                stack.callback(companion.after_call)
             return (self._choices[0].companion or Companion()).call(self._model, *arguments, **keywords)
 
     def generate(self, *arguments: Any, **keywords: Any) -> Any:

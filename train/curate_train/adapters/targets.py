@@ -1,6 +1,7 @@
 """Which layers an adapter goes on, by peft's rule."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from torch import nn
@@ -74,6 +75,16 @@ def usual_names(paths: Collection[str], families: Sequence[Sequence[str]] = _USU
 
 def find_targets(model: nn.Module, targets: Targets) -> dict[str, nn.Module]:
     """The linear layers that `targets` names, by path. With no targets, the query and value projections."""
+    found, places = _named(model, targets), Counter(each for _, each in model.named_modules(remove_duplicate=False))
+    if shared := next((path for path, layer in found.items() if places[layer] > 1), None):
+        raise SettingError(
+            f"target_modules: {shared} is in the model under several names, and merging would change all of them. "
+            "Leave it out."
+        )
+    return found
+
+
+def _named(model: nn.Module, targets: Targets) -> dict[str, nn.Module]:
     modules, linear = dict(plain_modules(model)), linear_layers(model)
     candidates = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in linear)) or "none"
     advice = f"The model's linear layers are named: {candidates}."
@@ -97,10 +108,15 @@ def find_targets(model: nn.Module, targets: Targets) -> dict[str, nn.Module]:
 
 
 def _is_linear(module: nn.Module, parent: nn.Module | None) -> bool:
-    # Multi-head attention reads its output layer's weight, and never calls it. Some routers of experts are subclasses
-    # of a linear layer that return their choices.
-    only_in_name = isinstance(parent, nn.MultiheadAttention) or type(module).__name__.endswith("Router")
+    # Multi-head attention reads its output layer's weight and never calls it, as Mamba does with dt_proj. Some routers
+    # of experts are subclasses of a linear layer that return their choices.
+    only_read = isinstance(parent, nn.MultiheadAttention) or (parent is not None and _is_time_step(module, parent))
+    only_in_name = only_read or type(module).__name__.endswith("Router")
     return isinstance(module, LINEAR) and not only_in_name
+
+
+def _is_time_step(module: nn.Module, parent: nn.Module) -> bool:
+    return parent._modules.get("dt_proj") is module and "Mamba" in type(parent).__name__
 
 
 def classifier_heads(model: nn.Module) -> list[str]:

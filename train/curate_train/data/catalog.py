@@ -6,7 +6,7 @@ Orders deal in references: a source's number in the high bits, and the row's num
 import hashlib
 import tempfile
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -96,6 +96,12 @@ class Catalog:
             shelf = self.shelves[number]
             values[places] = shelf.values(measure)[refs[places] - shelf.first_ref]
         return values
+
+    def columns(self, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        """Of every row, with its origin. A source gives those that it has."""
+        for split in (shelf.split for shelf in self.shelves):
+            for block in split.blocks:
+                yield block.read([name for name in (*names, *ORIGIN) if name in split.schema.names])
 
     def digest(self, measure: Measure) -> str:
         """Of the values that have been asked for."""

@@ -14,6 +14,9 @@ Schedule = Literal["cosine", "linear", "constant"]
 Precision = Literal["auto", "bf16", "fp32"]
 
 
+_FALLING, _RISING = r"eval_(loss|perplexity|mae_.+)", r"eval_(accuracy|margin|reward(/.+)?)"
+
+
 @dataclass(frozen=True, kw_only=True)
 class LoopConfig:
     """How the loop steps, evaluates, saves and reports.
@@ -46,7 +49,7 @@ class LoopConfig:
         eval_at_start: Whether to evaluate before the first step too.
         max_eval_batches: Evaluate only on the first so many micro-batches of each rank.
         best_metric: The evaluation's figure that chooses the best checkpoint, and stops early.
-        lower_is_better: Whether that figure should fall.
+        lower_is_better: Whether that figure should fall. By default its name decides.
         early_stopping_patience: Stop after this many evaluations in a row that are no better than the best.
         early_stopping_min_delta: The least change that counts as better, for early stopping.
         restore_best: Whether the model ends with the weights of the best checkpoint.
@@ -82,7 +85,7 @@ class LoopConfig:
     eval_at_start: bool = True
     max_eval_batches: int | None = None
     best_metric: str = "eval_loss"
-    lower_is_better: bool = True
+    lower_is_better: bool | None = None
     early_stopping_patience: int | None = None
     early_stopping_min_delta: float = 0.0
     restore_best: bool = False
@@ -111,7 +114,6 @@ class LoopConfig:
             "fuse_layers",
             "gradient_checkpointing",
             "eval_at_start",
-            "lower_is_better",
             "restore_best",
             "tensorboard",
             "progress",
@@ -121,6 +123,10 @@ class LoopConfig:
             refuse(self, "device", '"auto", "cpu", "cuda" or "cuda:N"')
         if not isinstance(self.best_metric, str) or not self.best_metric.startswith("eval_"):
             refuse(self, "best_metric", 'the name of an evaluation\'s figure, such as "eval_loss"')
+        if self.lower_is_better is not None:
+            check_flags(self, "lower_is_better")
+        elif not re.fullmatch(f"{_FALLING}|{_RISING}", self.best_metric):
+            refuse(self, "lower_is_better", f"True or False, as the name {self.best_metric} does not say which")
         for name in ("checkpoint_dir", "log_dir"):
             folder = getattr(self, name)
             if folder is not None and (not isinstance(folder, str | os.PathLike) or not folder or "://" in str(folder)):
@@ -144,3 +150,7 @@ class LoopConfig:
             return done / self.warmup_steps
         passed = (done - self.warmup_steps) / max(1, total - self.warmup_steps)
         return {"cosine": (1 + math.cos(math.pi * passed)) / 2, "linear": 1 - passed, "constant": 1.0}[self.lr_schedule]
+
+    @property
+    def _seeks_lowest(self) -> bool:
+        return not re.fullmatch(_RISING, self.best_metric) if self.lower_is_better is None else self.lower_is_better

@@ -22,7 +22,7 @@ from curate_train.models.weights import sample_digest
 # These change how long, where or how visibly a run goes on, or its rounding, and not what a step computes.
 _FREE = {
     *("num_epochs", "max_steps", "batch_size", "gradient_accumulation_steps", "max_skipped_steps", "max_seq_length"),
-    *("device", "precision", "fuse_layers", "gradient_checkpointing", "pass_tokens"),
+    *("device", "precision", "fuse_layers", "gradient_checkpointing", "pass_tokens", "sampling_batch_size"),
     *("eval_every_n_steps", "eval_at_start", "early_stopping_patience", "early_stopping_min_delta", "restore_best"),
     *("checkpoint_dir", "save_every_n_steps", "keep_last", "log_dir", "tensorboard", "progress"),
 }
@@ -34,6 +34,7 @@ _FREE_IN_OPTIMIZER = {"lr", "weight_decay", "fused", "foreach", "capturable"}
 def identity(model: nn.Module, config: LoopConfig, optimizer: Optimizer, data: str) -> dict[str, Any]:
     found = {name: value for name, value in vars(config).items() if name not in _FREE}
     found |= {
+        "lower_is_better": config._seeks_lowest,
         "trainer": type(config).__name__,
         "optimizer": type(optimizer).__name__,
         "rows in a step": config.batch_size * config.gradient_accumulation_steps * ranks.world_size(),

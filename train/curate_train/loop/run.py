@@ -131,7 +131,7 @@ class Loop:
             save_every_n_steps=config.save_every_n_steps,
             keep_last=config.keep_last,
             save_on_best_metric=config.best_metric,
-            lower_is_better=config.lower_is_better,
+            lower_is_better=config._seeks_lowest,
         )
         stack.enter_context(sole_use(manager.folder))
         return manager
@@ -231,7 +231,7 @@ class Loop:
     def _score(self, figures: Record) -> float:
         """Lower is better."""
         value = figures[self.config.best_metric]
-        return math.inf if value is None or math.isnan(value) else value if self.config.lower_is_better else -value
+        return math.inf if value is None or math.isnan(value) else value if self.config._seeks_lowest else -value
 
     def _should_stop(self) -> bool:
         run, config = self.run, self.config

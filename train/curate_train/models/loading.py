@@ -121,11 +121,16 @@ def _load_adapted(folder: Path, quantize: str | None, double_quant: bool | None,
     saved = files.read_adapter(folder)
     # One that came with its base finds it there, wherever the folder has moved to.
     base = folder / OWN_BASE if DIGEST in saved.notes else saved.options.get("base_model_name_or_path")
-    if not quantize and (noted := saved.notes.get("quantized")):
+    noted = saved.notes.get("quantized", {})
+    if noted and not quantize:
         quantize, double_quant = noted["format"], noted["double_quant"]
     if not base:
         raise InputError(f"{folder} names no base model. Use PeftModel.from_pretrained(model, folder).")
+    wanted, source = settings["dtype"], _dtype_named(noted.get("source_dtype"))
+    settings |= {"revision": settings["revision"] or saved.options.get("revision"), "dtype": source or wanted}
     model = load_model(base, quantize=quantize, double_quant=double_quant, **settings)
+    if source and (wanted := wanted or (source if has_bf16(choose_device("auto")) else torch.float32)) != source:
+        _cast_weights(model, wanted)
     if (folder / "tokenizer_config.json").is_file() and (tokenizer := load_tokenizer(str(folder))) is not None:
         template = tokenizer.chat_template
         if isinstance(template, str) and model.tokenizer is not None:
@@ -134,6 +139,13 @@ def _load_adapted(folder: Path, quantize: str | None, double_quant: bool | None,
     if reads_images(model.config):
         model.processor = load_processor(str(folder)) or model.processor
     return PeftModel.from_pretrained(model, folder)
+
+
+def _cast_weights(model: Any, dtype: torch.dtype) -> None:
+    """`to` would round the rotary frequencies too."""
+    for weight in model.parameters():
+        weight.data = weight.data.to(dtype) if weight.is_floating_point() else weight.data
+    model.config.dtype = dtype
 
 
 def save_model(model: nn.Module, folder: str | os.PathLike[str]) -> None:

@@ -89,7 +89,8 @@ def quantization_notes(model: nn.Module) -> dict[str, Any]:
     """What an adapter's folder must say for its base to be loaded as it is now."""
     if (layer := next(iter(quantized_layers(model).values()), None)) is None:
         return {}
-    return {"quantized": {"format": "nf4", "double_quant": layer.double_quant}}
+    source = str(layer.source_dtype).removeprefix("torch.")
+    return {"quantized": {"format": "nf4", "double_quant": layer.double_quant, "source_dtype": source}}
 
 
 def packed_digest(model: nn.Module) -> str:

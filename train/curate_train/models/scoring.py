@@ -9,8 +9,10 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelForSequenceClassification
+from transformers.utils import logging as transformers_logging
 
 from curate.errors import InputError, SettingError
+from curate.models.loading import _quiet
 from curate_train.adapters import files
 from curate_train.adapters.model import PeftModel
 from curate_train.models.parts import is_classifier, transformer_of
@@ -90,7 +92,8 @@ def _load_adapted(folder: Path, dtype: torch.dtype | None, device: str) -> PeftM
         raise InputError(f"{folder} is an adapter with no head that scores, so it is no reward model.")
     if not (base := saved.options.get("base_model_name_or_path")):
         raise InputError(f"{folder} names no base model. Use PeftModel.from_pretrained(model, folder).")
-    model, missing = _load_classifier(base, dtype, device, num_labels=min(map(len, heads)))
+    with _quiet(transformers_logging):  # It would report the head as missing.
+        model, missing = _load_classifier(base, dtype, device, num_labels=min(map(len, heads)))
     for name in missing:
         if not any(key.endswith(f".{name}") for key in saved.tensors):
             raise InputError(f"Neither {base} nor {folder} has {name}. Train it with the adapter's modules_to_save.")

@@ -3,9 +3,11 @@
 import json
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateError
 from torch import nn
 from transformers import AutoTokenizer
 from transformers.utils.hub import cached_file
@@ -110,11 +112,21 @@ def adopt_template(model: nn.Module, template: str) -> None:
         transformer.generation_config.eos_token_id = stops if end in stops else [*stops, end]
 
 
-def end_of_turn(tokenizer: Any) -> int | None:
-    """The first special token that the chat template puts after a reply."""
-    reply = "The reply."
-    turns = [{"role": "user", "content": "A request."}, {"role": "assistant", "content": reply}]
-    after = tokenizer.apply_chat_template(turns, tokenize=False).rpartition(reply)[2]
-    ids = tokenizer.encode(after, add_special_tokens=False)
+def after_reply(tokenizer: Any, template: str | None = None) -> list[int]:
+    """What the chat template, by default the tokenizer's, puts after a last reply."""
+    texts = {"user": "A request.", "assistant": "The reply."}
+    # Those of vision-language models may print only lists of parts.
+    for content in (str, lambda text: [{"type": "text", "text": text}]):
+        turns = [{"role": role, "content": content(text)} for role, text in texts.items()]
+        with suppress(TemplateError):
+            written = tokenizer.apply_chat_template(turns, chat_template=template, tokenize=False)
+            if texts["assistant"] in written:
+                return list(tokenizer.encode(written.rpartition(texts["assistant"])[2], add_special_tokens=False))
+    return []
+
+
+def end_of_turn(tokenizer: Any, template: str | None = None) -> int | None:
+    """The first special token after a reply."""
     special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+    ids = after_reply(tokenizer, template)
     return next((number for number in ids if number in special and number != tokenizer.unk_token_id), None)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from curate_train.adapters.dylora import refuse_drawn_ranks
 from curate_train.data.replies import Replies
 from curate_train.forward.frozen import check_apart, frozen
 from curate_train.forward.packed import PackedModel
@@ -26,6 +27,8 @@ class Reference:
     def __init__(self, policy: nn.Module, model: nn.Module | None, fuse: bool) -> None:
         if model is not None:
             check_apart(policy, model, "reference")
+        else:
+            refuse_drawn_ranks(policy, "This trainer")
         self._own, self._fuse = None if model is None else PackedModel(model), fuse
         self._start: dict[nn.Parameter, Tensor] = {}
 

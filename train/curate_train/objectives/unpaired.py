@@ -29,6 +29,19 @@ class Judged(NamedTuple):
     kl: float
 
 
+def desirable_in(rows: pa.RecordBatch, threshold: float) -> Tensor:
+    if LABEL not in rows.schema.names:
+        columns = ", ".join(user_columns(rows.schema))
+        raise wrong_row(rows, np.ones(1, bool), f"this row has no {LABEL}. The columns are: {columns}.")
+    labels = rows.column(LABEL)
+    is_flag = pa.types.is_boolean(labels.type)
+    is_usable = is_flag or pa.types.is_integer(labels.type) or pa.types.is_floating(labels.type)
+    if (unusable := to_numpy(labels.is_null(nan_is_null=True)) | (not is_usable)).any():
+        found = labels[int(unusable.argmax())].as_py()
+        raise wrong_row(rows, unusable, f"{LABEL} must be true, false or a score, not {found!r}.")
+    return torch.tensor(to_numpy(labels) if is_flag else to_numpy(labels) >= threshold)
+
+
 class Prospects(ReplyObjective[Judged]):
     reference: Reference
 
@@ -49,24 +62,12 @@ class Prospects(ReplyObjective[Judged]):
     def passes(self, micro_batches: Sequence[pa.RecordBatch]) -> list[Pass[Judged]]:
         cuts = self.cut(micro_batches, [COMPLETION])
         own = [Replies.from_rows(rows, [COMPLETION], self._max_length) for rows, _ in cuts]
-        labels = [self._desirable(rows) for rows, _ in cuts]
+        labels = [desirable_in(rows, self._threshold) for rows, _ in cuts]
         known, kl = self._known.of(own), self._drift(micro_batches)
         return [
             Pass(Judged(replies, desirable, reference, kl), len(rows), tokens, replies.origins)
             for (rows, tokens), replies, desirable, reference in zip(cuts, own, labels, known, strict=True)
         ]
-
-    def _desirable(self, rows: pa.RecordBatch) -> Tensor:
-        if LABEL not in rows.schema.names:
-            columns = ", ".join(user_columns(rows.schema))
-            raise wrong_row(rows, np.ones(1, bool), f"this row has no {LABEL}. The columns are: {columns}.")
-        labels = rows.column(LABEL)
-        is_flag = pa.types.is_boolean(labels.type)
-        is_usable = is_flag or pa.types.is_integer(labels.type) or pa.types.is_floating(labels.type)
-        if (unusable := to_numpy(labels.is_null(nan_is_null=True)) | (not is_usable)).any():
-            found = labels[int(unusable.argmax())].as_py()
-            raise wrong_row(rows, unusable, f"{LABEL} must be true, false or a score, not {found!r}.")
-        return torch.tensor(to_numpy(labels) if is_flag else to_numpy(labels) >= self._threshold)
 
     @torch.no_grad()
     def _drift(self, micro_batches: Sequence[pa.RecordBatch]) -> float:

@@ -29,6 +29,8 @@ class NF4Linear(nn.Module):
         super().__init__()
         self.out_features, self.in_features = packed.shape
         self.was_conv1d = isinstance(layer, Conv1D)
+        # Rounding to another format first gives other codes.
+        self.source_dtype: torch.dtype = layer.weight.dtype
         # None leaves it to autocast, or else to the input.
         self.compute_dtype: torch.dtype | None = None
         self.unpacked = _frozen(packed.codes.new_empty(0, 0, dtype=layer.weight.dtype))

@@ -7,8 +7,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from numbers import Real
+from types import CodeType
 from typing import Any
 
 from torch import nn
@@ -45,6 +47,10 @@ class RewardFunction(ABC):
     def identity(self) -> object:
         """As JSON, what must be the same for a checkpoint to belong to a run with this reward."""
         return self.name
+
+    def _models(self) -> list[nn.Module]:
+        """Those that it holds frozen."""
+        return []
 
     def __call__(self, completion: str | None = None, **columns: Any) -> float | None:
         """The reward of one completion, or None if it failed."""
@@ -101,11 +107,11 @@ class _Function(RewardFunction):
 
     def identity(self) -> object:
         """By its own instructions and constants. What it calls, and the values that it closes over, are not seen."""
-        if (code := getattr(getattr(self._function, "func", self._function), "__code__", None)) is None:
-            return self.name
-        constants = [each for each in code.co_consts if isinstance(each, str | int | float)]
-        digest = hashlib.sha256(code.co_code + repr((code.co_names, constants)).encode())
-        return f"{self.name}, with the code {digest.hexdigest()[:8]}"
+        given, function = self._function, getattr(self._function, "func", self._function)
+        parts = [getattr(function, name, None) for name in ("__code__", "__defaults__", "__kwdefaults__")]
+        parts += [given.args, given.keywords] if isinstance(given, partial) else []
+        settled = [_settled(tuple(each.items()) if isinstance(each, dict) else each) for each in parts]
+        return f"{self.name}, with the code {hashlib.sha256(repr(settled).encode()).hexdigest()[:8]}"
 
     def check(self, columns: Collection[str]) -> None:
         renamed = _BATCHED if self._is_batched else {}
@@ -137,6 +143,17 @@ class _Function(RewardFunction):
         except (TypeError, ValueError, RuntimeError, OverflowError):
             number = math.nan
         return Score(number) if math.isfinite(number) else Score(None, failure=f"{self.name} gave {value!r:.80}")
+
+
+def _settled(value: Any) -> object:
+    """What is the same in every process. Lists and dicts are left out, as they may be a function's running state."""
+    if isinstance(value, CodeType):
+        return _settled((value.co_code, value.co_names, value.co_varnames, value.co_consts))
+    if isinstance(value, tuple):
+        return [_settled(each) for each in value]
+    if isinstance(value, frozenset):
+        return sorted(repr(_settled(each)) for each in value)
+    return value if isinstance(value, str | bytes | int | float) else None
 
 
 def _as_lists(samples: Sequence[Sample]) -> dict[str, list[Any]]:

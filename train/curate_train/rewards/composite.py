@@ -42,6 +42,9 @@ class CompositeRewardFunction(RewardFunction):
                 stack.enter_context(part.active(policy))
             yield
 
+    def _models(self) -> list[nn.Module]:
+        return [model for part, _ in self._parts.values() for model in part._models()]
+
     def score(self, samples: Sequence[Sample]) -> list[Score]:
         by_part = [part.score(samples) for part, _ in self._parts.values()]
         return [self._sum(scores) for scores in zip(*by_part, strict=True)]

@@ -18,7 +18,7 @@ from curate_train.forward.frozen import check_unshared, frozen, same_vocabulary
 from curate_train.forward.scores import Scorer
 from curate_train.models.parts import evaluating
 from curate_train.models.scoring import load_reward_model
-from curate_train.models.tokenizer import tokenizer_of
+from curate_train.models.tokenizer import after_reply, end_of_turn, tokenizer_of
 from curate_train.models.weights import sample_digest
 from curate_train.objectives.objective import CPU_PASS_TOKENS, spans_within
 from curate_train.rewards.base import RewardFunction, Sample, Score, require
@@ -100,15 +100,34 @@ class ModelRewardFunction(RewardFunction):
     def _ids(self, sample: Sample) -> list[int]:
         """A conversation is encoded as Tokenize would have, which is how a reward model of ours has seen them."""
         prompt, text = sample.get("prompt"), sample.get("completion")
-        if isinstance(prompt, list) and text is not None and self._chat is not None:
-            messages = read_messages([*prompt, {"role": "assistant", "content": text}], [])
+        if text is None or (self._reads_ids and "prompt_ids" in sample and not self._renders(prompt)):
+            return self._closed([*sample["prompt_ids"]], [*sample["completion_ids"]])
+        if self._chat is not None:
+            turns = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
+            messages = read_messages([*turns, {"role": "assistant", "content": text}], [])
             ids: list[int] = self._chat.encode([self._chat.render(messages, sample.get("tools"))])[0].ids.tolist()
             return ids
-        if text is None or (self._reads_ids and "prompt_ids" in sample):
-            return [*sample["prompt_ids"], *sample["completion_ids"]]
         if isinstance(prompt, list):
             prompt = "\n\n".join(message["content"] for message in read_messages(prompt, []))
         return list(self._tokenizer(prompt, text, split_special_tokens=True)["input_ids"])
+
+    def _renders(self, prompt: object) -> bool:
+        return isinstance(prompt, list) and self._chat is not None
+
+    def _closed(self, prompt: list[int], reply: list[int]) -> list[int]:
+        """A score is read at the last token, so a conversation must end as its template ends one."""
+        end, closing = self._closing
+        if end not in prompt or reply[-len(closing) :] == closing:
+            return prompt + reply
+        has_stopped = reply[-1:] in ([end], [self._tokenizer.eos_token_id])
+        return prompt + reply[: -1 if has_stopped else None] + closing
+
+    @cached_property
+    def _closing(self) -> tuple[int | None, list[int]]:
+        return (None, []) if self._chat is None else (end_of_turn(self._tokenizer), after_reply(self._tokenizer))
+
+    def _models(self) -> list[nn.Module]:
+        return [self.model]
 
     @cached_property
     def _chat(self) -> ChatEncoder | None:

@@ -68,7 +68,7 @@ class RuleBasedRewardFunction(RewardFunction):
             value = sample[column]
             text = format(Decimal(repr(value)), "f") if isinstance(value, float) else str(value)
             if (expected := final_number(text)) is None:
-                raise _Unjudgeable(f"{column} has no number: {value!r:.60}")
+                raise _Unjudgeable(f"{column} has no plain number: {value!r:.60}")
             return final_number(sample["completion"]) == expected
 
         return self._add("answer", ("completion", column), holds, weight, column)

@@ -1,6 +1,7 @@
 """Sampling in the training process, with a KV cache."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -8,18 +9,31 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from curate.errors import SettingError
+from curate.settings import check_number
 from curate_train.rollouts.interface import Completion, RolloutPrompt, Sampling
 
 
+@dataclass(frozen=True)
 class CachedRollouts:
-    """A prompt is computed once for its group, and a row leaves the batch when it stops."""
+    """A prompt is computed once for its group, and a row leaves the batch when it stops.
 
-    @torch.no_grad()
+    A batch has at most `batch_size` completions, or one group.
+    """
+
+    batch_size: int = 256
+
+    def __post_init__(self) -> None:
+        check_number(self, "batch_size", low=1, whole=True)
+
     def generate(
         self, model: nn.Module, prompts: Sequence[RolloutPrompt], sampling: Sampling
     ) -> list[list[Completion]]:
-        if not prompts:
-            return []
+        count = max(1, self.batch_size // sampling.group_size)
+        batches = (prompts[first : first + count] for first in range(0, len(prompts), count))
+        return [group for batch in batches for group in self._sample(model, batch, sampling)]
+
+    @torch.no_grad()
+    def _sample(self, model: nn.Module, prompts: Sequence[RolloutPrompt], sampling: Sampling) -> list[list[Completion]]:
         device, size, limit = next(model.parameters()).device, sampling.group_size, sampling.max_new_tokens
         rows = [torch.tensor(prompt.ids, device=device) for prompt in prompts]
         ids, mask = (pad_sequence(each, True, padding_side="left") for each in (rows, [*map(torch.ones_like, rows)]))

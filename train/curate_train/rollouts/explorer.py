@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from statistics import pstdev
 from typing import Any
@@ -106,7 +107,8 @@ class Explorer:
         return [self._sample(prompt, completion) for completion in group]
 
     def _sample(self, prompt: RolloutPrompt, completion: Completion) -> dict[str, Any]:
-        sample = {**prompt.row, COMPLETION: list(completion.ids), "truncated": completion.truncated}
+        # A reward may change what it is given.
+        sample = {**deepcopy(dict(prompt.row)), COMPLETION: list(completion.ids), "truncated": completion.truncated}
         if self._tokenizer is not None:
             words = completion.ids if completion.truncated else completion.ids[:-1]
             sample["completion"] = self._tokenizer.decode(words, skip_special_tokens=True)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from curate.errors import InputError, SchemaError, SettingError
-from curate.schema import ORIGIN, user_columns
+from curate.schema import user_columns
 from curate.settings import check_number, refuse
 from curate_train.data.feed import Feed
 from curate_train.data.lengths import check_lengths
@@ -95,10 +95,9 @@ class AttributePredictorTrainer(Trainer[AttributePredictorConfig]):
 def _ranges_in(feed: Feed, names: tuple[str, ...]) -> Ranges:
     """Reads every label, so that a wrong one is found before the first step."""
     low, high = np.full(len(names), np.inf), np.full(len(names), -np.inf)
-    for split in (shelf.split for shelf in feed.order.catalog.shelves):
-        for block in split.blocks:
-            values = values_of(block.read([name for name in (*names, *ORIGIN) if name in split.schema.names]), names)
-            low, high = np.fmin(low, np.fmin.reduce(values)), np.fmax(high, np.fmax.reduce(values))
+    for rows in feed.order.catalog.columns(names):
+        values = values_of(rows, names)
+        low, high = np.fmin(low, np.fmin.reduce(values)), np.fmax(high, np.fmax.reduce(values))
     return {name: (a, b) for name, a, b in zip(names, low.tolist(), high.tolist(), strict=True) if a <= b}
 
 

@@ -81,6 +81,8 @@ class RLAlignmentConfig(LoopConfig):
         for name in {each.name for each in fields(LoopConfig)} - vars(self)["_given"]:
             object.__setattr__(self, name, getattr(inner, name))
         super().__post_init__()
+        if "max_steps" not in vars(self)["_given"] and self.num_rl_steps:
+            object.__setattr__(self, "max_steps", None)
         if None not in (self.num_rl_steps, self.max_steps) and self.num_rl_steps != self.max_steps:
             refuse(self, "num_rl_steps", "left out when max_steps is given")
         for name in ("reward_function", "rollout_batch_size", "kl_coeff"):

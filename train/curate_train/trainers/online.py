@@ -2,6 +2,7 @@
 
 import logging
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -11,7 +12,9 @@ from torch import nn
 
 from curate.errors import SettingError
 from curate.settings import check_number, check_positive, refuse
+from curate_train.adapters.dylora import refuse_drawn_ranks
 from curate_train.data.feed import Feed, Source
+from curate_train.loop.callbacks import TrainingRun
 from curate_train.loop.config import LoopConfig
 from curate_train.models.parts import transformer_of
 from curate_train.models.tokenizer import end_of_turn, tokenizer_of
@@ -35,13 +38,13 @@ class OnlineConfig(LoopConfig):
         learning_rate: The peak learning rate. This suits adapters; full fine-tuning wants about a tenth.
         num_epochs: Passes over the prompts, unless max_steps is given.
         best_metric: The evaluation's figure that chooses the best checkpoint, and stops early.
-        lower_is_better: Whether that figure should fall.
         kl_coeff: The weight of the KL from the reference. At 0 there is no reference, and no KL is reported.
         max_new_tokens: The longest completion.
         max_seq_length: A prompt that leaves no room for max_new_tokens within this is an error.
         temperature: Divides the logits, both in sampling and in the loss.
         top_p: Sample only from the likeliest tokens that have this much probability. The loss still sees all.
         stop_ids: The tokens that end a completion. By default the model's, and the one that ends a turn.
+        sampling_batch_size: The most completions that are sampled at once, in whole groups. It bounds the KV cache.
         mini_batch_size: Prompts, with their completions, in one optimizer step over all ranks. None is a whole round.
         examples_every_n_rounds: How often a step's record has two completions as examples. None is never.
     """
@@ -49,20 +52,20 @@ class OnlineConfig(LoopConfig):
     learning_rate: float = 2e-5
     num_epochs: int = 1
     best_metric: str = "eval_reward"
-    lower_is_better: bool = False
     kl_coeff: float = 0.04
     max_new_tokens: int = 256
     max_seq_length: int | None = 2048
     temperature: float = 1.0
     top_p: float = 1.0
     stop_ids: tuple[int, ...] | None = None
+    sampling_batch_size: int = 256
     mini_batch_size: int | None = None
     examples_every_n_rounds: int | None = 10
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_number(self, "kl_coeff")
-        check_number(self, "max_new_tokens", low=1, whole=True)
+        check_number(self, "max_new_tokens", "sampling_batch_size", low=1, whole=True)
         limits = ("max_seq_length", "mini_batch_size", "examples_every_n_rounds")
         check_number(self, *limits, low=1, whole=True, optional=True)
         check_positive(self, "temperature", "top_p")
@@ -91,14 +94,30 @@ class OnlineTrainer(Trainer[Config]):
     ) -> None:
         super().__init__(model, config, **others)
         name, anchored = type(self).__name__, self.config.kl_coeff > 0
+        refuse_drawn_ranks(model, name)
         if reference is not None and not anchored:
             raise SettingError(f"{name}: with kl_coeff=0 the reference would have no effect. Leave it out.")
         if rollouts is not None and not isinstance(rollouts, Rollouts):
             raise SettingError(f"{name}: rollouts must have the method `generate`, as curate_train.Rollouts says.")
-        self._reward, self._rollouts = one_reward(reward), rollouts or CachedRollouts()
+        if rollouts is not None and self.config.sampling_batch_size != OnlineConfig.sampling_batch_size:
+            refuse(self.config, "sampling_batch_size", "left out with rollouts of your own")
+        size = transformer_of(model).config.get_text_config().vocab_size
+        if max(self.config.stop_ids or (), default=0) >= size:
+            refuse(self.config, "stop_ids", f"below the vocabulary's size, {size:,}")
+        self._reward, self._rollouts = one_reward(reward), rollouts or CachedRollouts(self.config.sampling_batch_size)
         self._reference = Reference(model, reference, self.config.fuse_layers) if anchored else None
         if any(getattr(each, "lora_dropout", 0) for each in getattr(model, "peft_config", {}).values()):
             log.warning(f"{name} trains without the adapter's dropout, which would make the loss see another policy.")
+
+    def train(self, data: Any, eval_data: Any = None) -> TrainingRun:
+        run = super().train(data, eval_data)
+        if {record["flat_group_share"] for record in run.history if "flat_group_share" in record} == {1}:
+            log.warning("In every group all completions got the same reward, so the reward has taught nothing.")
+        return run
+
+    def _templates(self, feed: Feed) -> list[str]:
+        """Those that wrote the prompts."""
+        return [facts["chat_template"] for _, facts in feed.token_facts if "chat_template" in facts]
 
     def _for_objective(self) -> dict[str, Any]:
         shared = {"reference": self._reference, "reward": self._reward}
@@ -125,7 +144,7 @@ class OnlineTrainer(Trainer[Config]):
             max_new_tokens=config.max_new_tokens,
             temperature=config.temperature,
             top_p=config.top_p,
-            stop_ids=_own_stops(self.model) if config.stop_ids is None else config.stop_ids,
+            stop_ids=_own_stops(self.model, self._templates(feed)) if config.stop_ids is None else config.stop_ids,
         )
         plan = RoundPlan(
             sampling=sampling,
@@ -137,10 +156,11 @@ class OnlineTrainer(Trainer[Config]):
         return Rounds(feed, self._explorer(objective), plan, partial(self._prepare, objective), self._refills(feed))
 
 
-def _own_stops(model: nn.Module) -> tuple[int, ...]:
+def _own_stops(model: nn.Module, templates: Sequence[str] = ()) -> tuple[int, ...]:
     generation, tokenizer = getattr(transformer_of(model), "generation_config", None), tokenizer_of(model)
     own = getattr(generation, "eos_token_id", None)
     stops = list(own) if isinstance(own, list | tuple) else [own]
     if tokenizer is not None:
         stops += [tokenizer.eos_token_id, end_of_turn(tokenizer) if tokenizer.chat_template else None]
+        stops += [end_of_turn(tokenizer, template) for template in templates]
     return tuple(sorted({stop for stop in stops if stop is not None}))

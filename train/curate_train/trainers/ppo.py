@@ -68,6 +68,9 @@ class PPOTrainer(OnlineTrainer[PPOConfig]):
         super().__init__(model, config, **others)
         if value_model is not None:
             check_apart(model, value_model, "value model")
+            for judge in self._reward._models():
+                if not set(judge.parameters()).isdisjoint(value_model.parameters()):
+                    raise SettingError("The value model trains, so it cannot be the reward's model. Load it twice.")
             give_scalar_head(value_model)
             if Scorer(value_model).outputs != 1 or not hasattr(transformer_of(value_model), "score"):
                 raise SettingError("The value model must be a causal one, with no head or with one output.")

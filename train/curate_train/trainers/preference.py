@@ -4,16 +4,18 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, TypeVar
 
+import pyarrow as pa
 from torch import Tensor, nn
 
 from curate.errors import SettingError
 from curate.settings import check_enum, check_flags, check_number, check_positive, refuse
+from curate_train.data.feed import Feed
 from curate_train.loop import ranks
 from curate_train.loop.config import LoopConfig
 from curate_train.losses.preference import bradley_terry_loss, hinge_loss, ipo_loss
 from curate_train.objectives.pairs import Comparison, OddsRatio
 from curate_train.objectives.reference import Reference
-from curate_train.objectives.unpaired import Prospects
+from curate_train.objectives.unpaired import LABEL, Prospects, desirable_in
 from curate_train.trainers.trainer import Trainer
 
 
@@ -167,6 +169,27 @@ class KTOTrainer(_Anchored[KTOConfig]):
     """Trains on `prompt_ids`, `completion_ids` and `label`. `reference` is by default the model as it starts."""
 
     config_type = KTOConfig
+
+    def _open(self, data: Any, training: bool, split: str | None = None) -> Feed:
+        feed = super()._open(data, training, split)
+        if training and LABEL in feed.schema.names:
+            self._check_labels(feed)
+        return feed
+
+    def _check_labels(self, feed: Feed) -> None:
+        """Scores on another scale than was assumed come out as one class."""
+        config, kinds = self.config, set()
+        is_flag = pa.types.is_boolean(feed.schema.field(LABEL).type)
+        if is_flag and config.desirability_threshold != KTOConfig.desirability_threshold:
+            refuse(config, "desirability_threshold", "left out, as the labels are true and false")
+        for rows in feed.order.catalog.columns([LABEL]):
+            kinds.update(desirable_in(rows, config.desirability_threshold).unique().tolist())
+        absent = "undesirability_weight" if kinds == {True} else "desirability_weight"
+        if len(kinds) == 1 and getattr(config, absent):
+            raise SettingError(
+                f"KTOTrainer: {'every' if kinds == {True} else 'no'} row is desirable. If the labels are scores, "
+                f"curate without the formatter, and set desirability_threshold. If it is meant, set {absent}=0."
+            )
 
     def _objective(self) -> Prospects:
         config = self.config

@@ -32,6 +32,7 @@ class Trainer(ABC, Generic[Config]):
     """`tokenizer` takes the place of the model's own. `optimizer` makes one from parameter groups, instead of AdamW."""
 
     config_type: ClassVar[type[LoopConfig]]
+    _sees_images: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -75,6 +76,8 @@ class Trainer(ABC, Generic[Config]):
                 eval_data = data
             _warn_of_surprises(data, eval_data)
             eval_feed = None if eval_data is None or eval_data is False else self._open(eval_data, training=False)
+            if "images" in feed.schema.names and not self._sees_images:
+                log.warning(f"The data has images, which {type(self).__name__} leaves out. VlmGRPOTrainer reads them.")
             self._adopt_template(feed)
             objective = self._objective()
             loop = Loop(objective, self.config, eval_feed and self._source(objective, eval_feed, eval_data))

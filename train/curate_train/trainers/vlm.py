@@ -57,6 +57,7 @@ class VlmGRPOTrainer(GroupTrainer[VlmGRPOConfig]):
     """
 
     config_type = VlmGRPOConfig
+    _sees_images = True
 
     def __init__(
         self,
@@ -106,6 +107,9 @@ class VlmGRPOTrainer(GroupTrainer[VlmGRPOConfig]):
     def _explorer(self, objective: VisionPolicyGradient) -> VisionExplorer:
         root = None if self.config.image_root is None else Path(self.config.image_root).expanduser()
         return VisionExplorer(objective, self._rollouts, self._reward, self.config.max_seq_length, root)
+
+    def _templates(self, feed: Feed) -> list[str]:
+        return [own] if isinstance(own := processor_of(self.model).chat_template, str) else []
 
     def _adopt_template(self, feed: Feed) -> None:
         own = processor_of(self.model).chat_template, tokenizer_of(self.model).chat_template

@@ -45,7 +45,7 @@ def replace_head(model: nn.Module, name: str, head: Head, seed: int) -> None:
         model.config.tie_word_embeddings = False  # Else the embeddings would take its place when it is loaded.
     setattr(model.get_submodule(parent), attribute, new.train(old.training))
     if count is not None:
-        _record(model, names, count)
+        _record(model.wrapped if hasattr(model, "peft_config") and hasattr(model, "wrapped") else model, names, count)
 
 
 def _classes(head: Any) -> tuple[list[str] | None, int]:

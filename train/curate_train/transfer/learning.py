@@ -26,7 +26,7 @@ from curate_train.transfer.head import Head, replace_head
 from curate_train.transfer.objective import Labelled, in_passes
 from curate_train.transfer.opening import VALIDATION, has_validation, open_rows
 from curate_train.transfer.order import find_extractor, layer_named, order_is_listed
-from curate_train.transfer.rows import Rows
+from curate_train.transfer.rows import Rows, separate
 from curate_train.transfer.steps import NumberedSteps
 
 
@@ -35,6 +35,8 @@ class TransferLearning:
 
     `tokenizer` takes the place of the model's own. `optimizer` makes one from parameter groups, instead of AdamW.
     """
+
+    _input_count = 0
 
     def __init__(
         self,
@@ -139,6 +141,12 @@ class TransferLearning:
     def _open(self, data: Any, split: str, labelled: bool = True) -> Rows:
         if isinstance(data, Rows):
             raise SettingError("Features are for TransferLearningHelper's fit_featurized and evaluate. Pass the data.")
+        if isinstance(data, tuple):
+            count = len(separate(data, self.config.label_column, labelled=False)[0])
+            if labelled:
+                self._input_count = count
+            elif count + 1 == self._input_count:  # Its last part is an input, and no label.
+                data = (data,)
         return open_rows(data, split, self.model, self.config, self._tokenizer, labelled)
 
     def _rows(self, data: Any, split: str) -> Rows:
