@@ -37,7 +37,9 @@ def trl_settings(job: str) -> dict[str, dict[str, Any]]:
             "one pair, padded to 32, no autocast": alone | _TUNED | {"bf16": False},
         }
     whole = ROUND_PROMPTS * GROUP
-    sizes = {f"{size} completions at a time": _micro_batches(size, whole) for size in (2, 4, 8)}
+    sizes: dict[str, dict[str, Any]] = {f"{size} completions at a time": _micro_batches(size, whole) for size in (2, 4)}
+    sizes["2 completions, no autocast"] = _micro_batches(2, whole) | {"bf16": False}
+    sizes["2 completions, all in FP32"] = _micro_batches(2, whole) | {"bf16": False}
     return {"default": _micro_batches(GROUP, whole)} | {
         name: size | {"gradient_checkpointing": False} for name, size in sizes.items()
     }
@@ -76,7 +78,8 @@ def run_trl(folder: Path, job: str, setting: str, dtype: str) -> None:
 
     rows = json.loads((folder / "rows.json").read_text())
     texts = datasets.Dataset.from_list([{k: v for k, v in row.items() if not k.endswith("_ids")} for row in rows])
-    base = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32" if setting == "default" else dtype)
+    weights = "float32" if setting == "default" or "FP32" in setting else dtype
+    base = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=weights)
     model = peft.PeftModel.from_pretrained(base, folder / "adapter", is_trainable=True)
     shared = {
         "bf16": dtype == "bfloat16",
