@@ -60,6 +60,16 @@ def test_no_linear_weight_is_read_before_its_turn_or_kept_after_it(tmp_path, mon
     assert most == [1] * 14
 
 
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
+def test_a_quantised_model_keeps_no_mapping_of_its_files(tmp_path):
+    llm().save_pretrained(tmp_path / "whole")
+    first = load(tmp_path / "whole", quantize="nf4")
+    save_model(first, tmp_path / "packed")
+    second = load(tmp_path / "packed")
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+    assert_identical(first.state_dict(), second.state_dict())
+
+
 def test_a_checkpoint_of_the_bare_model_in_another_dtype(tmp_path):
     original = llm("gpt2").eval()
     original.transformer.save_pretrained(tmp_path)

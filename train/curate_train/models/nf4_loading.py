@@ -47,7 +47,8 @@ class _Checkpoint:
 
     def read(self, key: str) -> Tensor:
         with safe_open(self.files[key], "pt") as opened:
-            tensor: Tensor = opened.get_tensor(key)
+            # A view would hold a mapping of the whole file, and hundreds of those exceed a job's `ulimit`.
+            tensor: Tensor = opened.get_tensor(key).clone()
         return tensor
 
 
