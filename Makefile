@@ -19,7 +19,7 @@ test: $(VENV)/.test
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 $(ARGS)
 
 test-slow: $(VENV)/.test
-	$(BIN)/pytest -m "slow and not toxic_bert" $(ARGS)
+	$(BIN)/pytest -m slow $(ARGS)
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .

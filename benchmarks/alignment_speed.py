@@ -37,8 +37,10 @@ def trl_settings(job: str) -> dict[str, dict[str, Any]]:
             "one pair, padded to 32, no autocast": alone | _TUNED | {"bf16": False},
         }
     whole = ROUND_PROMPTS * GROUP
-    sizes: dict[str, dict[str, Any]] = {f"{size} completions at a time": _micro_batches(size, whole) for size in (2, 4)}
-    sizes["2 completions, no autocast"] = _micro_batches(2, whole) | {"bf16": False}
+    sizes: dict[str, dict[str, Any]] = {}
+    for size in (2, 4, 8):
+        sizes[f"{size} completions at a time"] = _micro_batches(size, whole)
+        sizes[f"{size} completions, no autocast"] = _micro_batches(size, whole) | {"bf16": False}
     sizes["2 completions, all in FP32"] = _micro_batches(2, whole) | {"bf16": False}
     return {"default": _micro_batches(GROUP, whole)} | {
         name: size | {"gradient_checkpointing": False} for name, size in sizes.items()

@@ -43,7 +43,6 @@ def test_a_classifier_agrees_with_transformers_pipeline(data):
     assert [row["classifier_score"] for row in stage(rows)] == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.toxic_bert
 def test_the_default_toxicity_model_drops_toxic_comments_with_transformers_scores(data):
     from transformers import pipeline
 
