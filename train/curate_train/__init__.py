@@ -81,6 +81,7 @@ if TYPE_CHECKING:
     from curate_train.trainers.preference import ORPOTrainer as ORPOTrainer
     from curate_train.trainers.preference import SimPOConfig as SimPOConfig
     from curate_train.trainers.preference import SimPOTrainer as SimPOTrainer
+    from curate_train.trainers.pretraining import ContinuedPretrainingWorkflow as ContinuedPretrainingWorkflow
     from curate_train.trainers.reward import RewardModelConfig as RewardModelConfig
     from curate_train.trainers.reward import RewardModelTrainer as RewardModelTrainer
     from curate_train.trainers.sft import SFTConfig as SFTConfig
@@ -107,6 +108,7 @@ _HOMES = {
     "CheckpointManager": "loop.checkpoints",
     "Completion": "rollouts.interface",
     "CompositeRewardFunction": "rewards.composite",
+    "ContinuedPretrainingWorkflow": "trainers.pretraining",
     "CurriculumIterator": "data.loaders",
     "CurriculumSchedule": "data.loaders",
     "DAPOConfig": "trainers.grpo",
