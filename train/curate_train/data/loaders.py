@@ -41,12 +41,14 @@ class WeightedDataMixer(Batches):
 
     `when_exhausted` says what follows a source's last row. With "repeat" it starts again, and the epoch ends when
     every source has been through. With "stop" the epoch ends. With "drain" the other sources go on without it.
+    `epoch_of` names one source instead, of which an epoch is one pass. The others repeat, or go on in the next epoch.
     """
 
     sources: Mapping[str, tuple[Any, float]] = field(repr=False)
     _: KW_ONLY
     by: Literal["rows", "tokens"] = "rows"
     when_exhausted: Literal["repeat", "stop", "drain"] = "repeat"
+    epoch_of: str | None = None
 
     def __post_init__(self) -> None:
         pairs = self.sources.values() if isinstance(self.sources, Mapping) else ()
@@ -60,6 +62,10 @@ class WeightedDataMixer(Batches):
             raise SettingError("WeightedDataMixer: every weight is 0. Give at least one source a share.")
         check_choice(self, "by", ("rows", "tokens"))
         check_choice(self, "when_exhausted", ("repeat", "stop", "drain"))
+        if self.epoch_of is not None:
+            check_choice(self, "epoch_of", [name for name, (_, weight) in self.sources.items() if weight])
+            if self.when_exhausted != "repeat":
+                refuse(self, "when_exhausted", "left out when epoch_of says where an epoch ends")
         _check_no_buckets(self)
         super().__post_init__()
 
@@ -68,15 +74,17 @@ class WeightedDataMixer(Batches):
 
     def _order(self, plan: Plan) -> Order:
         total = math.fsum(weight for _, weight in self.sources.values())
-        orders, shares = [], []
+        orders: list[Order] = []
+        shares, leader = [], None
         for name, (data, weight) in self.sources.items():
             if has_split(data, plan.split) if plan.held_out else weight:
                 shares.append(float(f"{weight / total:.12g}"))  # So that 3 to 7 is the mix that 0.3 to 0.7 is.
+                leader = len(orders) if name == self.epoch_of else leader
                 path = f"{plan.name}/{name}" if plan.name else str(name)
                 orders.append(order_of(data, replace(plan, name=path, step_rows=plan.step_rows * shares[-1])))
         if not orders:
             raise InputError(f"None of the sources {', '.join(self.sources)} has rows in the split {plan.split!r}.")
-        return Chained(orders) if plan.held_out else Mixed(orders, shares, self.by, self.when_exhausted)
+        return Chained(orders) if plan.held_out else Mixed(orders, shares, self.by, self.when_exhausted, leader)
 
 
 class CurriculumSchedule(StrEnum):

@@ -51,18 +51,24 @@ class _Clock:
 
 
 class Mixed(Order):
-    def __init__(self, orders: Sequence[Order], weights: Sequence[float], by: str, when_exhausted: str) -> None:
+    """`leader` is the place of the source that is through once in each epoch, if one is."""
+
+    def __init__(
+        self, orders: Sequence[Order], weights: Sequence[float], by: str, when_exhausted: str, leader: int | None
+    ) -> None:
         identity = ["mix", list(weights), by, when_exhausted, *(order.identity for order in orders)]
-        super().__init__(orders[0].catalog, identity)
+        super().__init__(orders[0].catalog, identity if leader is None else [*identity, leader])
+        self.orders = orders
         self._clocks = [_Clock(order, weight, by == "tokens") for order, weight in zip(orders, weights, strict=True)]
         self._policy = when_exhausted
+        self._pacing = self._clocks if leader is None else [self._clocks[leader]]
 
     def chunks(self, epoch: int) -> Iterator[Refs]:
         if self._policy == "drain":
             return _merged([clock.epoch(epoch) for clock in self._clocks])
         # The clocks run on across epochs, so no row comes again before the rest of its source has come.
         pick = min if self._policy == "stop" else max
-        start, stop = (pick(clock.start_of(number) for clock in self._clocks) for number in (epoch, epoch + 1))
+        start, stop = (pick(clock.start_of(number) for clock in self._pacing) for number in (epoch, epoch + 1))
         return _merged([clock.between(start, stop) for clock in self._clocks])
 
 
