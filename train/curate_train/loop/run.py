@@ -21,6 +21,7 @@ from curate_train.loop.accumulator import GradientAccumulator
 from curate_train.loop.callbacks import Callback, Record, TrainingRun, make_plain
 from curate_train.loop.checkpoints import CheckpointManager, Restored
 from curate_train.loop.config import LoopConfig
+from curate_train.loop.held_out import HeldOutSets
 from curate_train.loop.hooks import hooks_in
 from curate_train.loop.identity import StartingWeights, check_ranks_agree, check_same, identity, sole_use
 from curate_train.loop.optimizer import OptimizerFactory as OptimizerFactory
@@ -36,7 +37,7 @@ _NEED_EVAL_DATA = ("eval_every_n_steps", "max_eval_batches", "early_stopping_pat
 
 
 class Loop:
-    def __init__(self, objective: Objective[Any], config: LoopConfig, eval_feed: Source | None) -> None:
+    def __init__(self, objective: Objective[Any], config: LoopConfig, eval_feed: Source | HeldOutSets | None) -> None:
         self.objective, self.model, self.config, self.eval_feed = objective, objective.model, config, eval_feed
         self.device = choose_device(config.device, int(os.environ.get("LOCAL_RANK", 0)))
         self.dtype = choose_dtype(config.precision, self.device)
@@ -73,9 +74,14 @@ class Loop:
             return self._evaluation()
 
     def _evaluation(self) -> Record:
-        self._seed(0, evaluation=True)
         assert self.eval_feed is not None
-        with closing(self.eval_feed.first_epoch()) as steps:
+        if isinstance(self.eval_feed, HeldOutSets):
+            return self.eval_feed.figures(self._evaluation_on)
+        return self._evaluation_on(self.eval_feed)
+
+    def _evaluation_on(self, feed: Source) -> Record:
+        self._seed(0, evaluation=True)
+        with closing(feed.first_epoch()) as steps:
             return evaluate(self.objective, islice(steps, self.config.max_eval_batches), self.autocast)
 
     def _seed(self, step: int, evaluation: bool = False) -> None:

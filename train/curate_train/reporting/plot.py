@@ -1,6 +1,7 @@
 """The curves of a run, as one picture with a panel for each metric."""
 
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,7 +24,7 @@ _FIRST = {
     "grad_norm": "gradient norm",
     "tokens_per_second": "tokens/s",
 }
-_BOOKKEEPING = {"step", "epoch", "seconds", "tokens"}
+_BOOKKEEPING = r"step|epoch|seconds|tokens(_(?!per_).+)?"
 _SMOOTH_FROM_STEPS = 200
 
 
@@ -59,7 +60,7 @@ def draw_curves(history: Sequence[Record], evaluations: Sequence[Record]) -> "Fi
 
     trained = {name: series for name, series in _series(history).items() if not name.startswith("eval_")}
     held_out = {name.removeprefix("eval_"): series for name, series in _series(evaluations).items()}
-    names = [name for name in _FIRST | trained | held_out if name not in _BOOKKEEPING]
+    names = [name for name in _FIRST | trained | held_out if not re.fullmatch(_BOOKKEEPING, name)]
     columns = 2 if len(names) <= 6 else 3
     rows = -(-len(names) // columns)
     figure = Figure(figsize=(5 * columns, 3 * rows), dpi=100, layout="constrained")

@@ -9,6 +9,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
 from curate_train.loop.callbacks import Callback, Record, TrainingRun
+from curate_train.reporting.records import losses_by_set
 
 _RECENT_STEPS = 20
 _LINE_EVERY_SECONDS = 30
@@ -27,7 +28,9 @@ def status(run: TrainingRun) -> str:
     name = "reward" if "reward" in last or "eval_reward" in held_out else "loss"
     if last:
         parts.append("skipped" if "skipped" in last or last[name] is None else f"{name} {last[name]:.4f}")
-    if (figure := held_out.get(f"eval_{name}")) is not None:
+    if by_set := losses_by_set(held_out):
+        parts += [f"{part} {loss:.4f}" for part, loss in by_set.items()]
+    elif (figure := held_out.get(f"eval_{name}")) is not None:
         parts.append(f"eval {figure:.4f}")
     if (accuracy := held_out.get("eval_accuracy")) is not None:
         parts.append(f"accuracy {accuracy:.1%}")

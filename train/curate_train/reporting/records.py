@@ -11,5 +11,11 @@ def so_far(run: TrainingRun) -> list[Record]:
     return [figures for figures in run.evaluations if figures["step"] == 0] + run.history
 
 
+def losses_by_set(figures: Record) -> dict[str, float]:
+    """Of an evaluation on several held-out sets."""
+    named = {name.removeprefix("eval_loss_"): loss for name, loss in figures.items() if name.startswith("eval_loss_")}
+    return {name: loss for name, loss in named.items() if isinstance(loss, float)}
+
+
 def finite_numbers(record: Record) -> dict[str, float]:
     return {name: float(value) for name, value in record.items() if isinstance(value, Real) and math.isfinite(value)}
