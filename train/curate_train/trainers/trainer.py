@@ -76,15 +76,21 @@ class Trainer(ABC, Generic[Config]):
                 eval_data = data
             _warn_of_surprises(data, eval_data)
             eval_feed = None if eval_data is None or eval_data is False else self._open(eval_data, training=False)
-            if "images" in feed.schema.names and not self._sees_images:
-                log.warning(f"The data has images, which {type(self).__name__} leaves out. VlmGRPOTrainer reads them.")
-            self._adopt_template(feed)
+            self._admit(feed)
             objective = self._objective()
             loop = Loop(objective, self.config, eval_feed and self._source(objective, eval_feed, eval_data))
-            callbacks = [*self.callbacks, *(reporters(self.config) if ranks.rank() == 0 else ())]
-            if not hasattr(self.model, "peft_config"):
-                callbacks.append(_LeavesItsSource())
-            return loop.train(self._source(objective, feed, data), callbacks, self._optimizer)
+            return self._fit(loop, self._source(objective, feed, data))
+
+    def _admit(self, feed: Feed) -> None:
+        if "images" in feed.schema.names and not self._sees_images:
+            log.warning(f"The data has images, which {type(self).__name__} leaves out. VlmGRPOTrainer reads them.")
+        self._adopt_template(feed)
+
+    def _fit(self, loop: Loop, source: Source) -> TrainingRun:
+        callbacks = [*self.callbacks, *(reporters(self.config) if ranks.rank() == 0 else ())]
+        if not hasattr(self.model, "peft_config"):
+            callbacks.append(_LeavesItsSource())
+        return loop.train(source, callbacks, self._optimizer)
 
     def evaluate(self, data: Any, split: str | None = None) -> Record:
         """The figures of one evaluation on `split`: by default the validation split if there is one, else train."""
@@ -125,6 +131,10 @@ def _warn_of_surprises(data: Any, eval_data: Any) -> None:
     is_same = eval_data is data or (isinstance(data, str | os.PathLike) and str(eval_data) == str(data))
     if is_same and not has_split(data, _VALIDATION):
         log.warning("eval_data is the training data and has no validation split, so nothing is held out.")
+    warn_if_moved(data)
+
+
+def warn_if_moved(data: Any) -> None:
     if isinstance(data, Batches) and data._position != Position():
         log.warning("The trainer starts at the loader's first row, and not where a loop has left it.")
 
