@@ -59,3 +59,9 @@ def test_sft_reward_ppo(script, tmp_path):
     # Again, each of the three is taken from its checkpoint.
     assert script(*arguments).splitlines()[-2:] == said.splitlines()[-2:]
     assert torch.equal(logits(load_model(tmp_path / "out/adapter")), first)
+
+
+def test_domain_pretraining(script, tmp_path, base):
+    said = script("domain_pretraining", sample.FORUM, sample.WEB, "--max_length", 64)
+    assert "Held-out domain loss" in said and "Held-out general loss" in said
+    assert not torch.equal(logits(load_model(tmp_path / "out/adapter")), logits(load_model(base)))

@@ -16,6 +16,11 @@ class Training(NamedTuple):
 _ANCHORED, _ONLINE = ("reference",), ("reference", "reward")
 TRAINERS = {
     "sft": Training("SFTTrainingPipeline", "Fine-tune a model on tokenised conversations or documents."),
+    "pretrain": Training(
+        "ContinuedPretrainingWorkflow",
+        "Go on pretraining on a domain's data, with general data mixed in.",
+        ("general",),
+    ),
     "dpo": Training("DPOTrainer", "Learn from preference pairs.", _ANCHORED),
     "kto": Training("KTOTrainer", "Learn from single replies that are labelled good or bad.", _ANCHORED),
     "orpo": Training("ORPOTrainer", "Fine-tune and learn from preference pairs at once."),

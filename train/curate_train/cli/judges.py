@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from torch import nn
 
 from curate.errors import InputError, SettingError
+from curate_train.cli.general import GeneralFlags
 from curate_train.cli.output import model_in
 from curate_train.models.scoring import load_reward_model
 from curate_train.rewards.composite import CompositeRewardFunction
@@ -113,6 +114,7 @@ _PARTS: dict[str, Callable[[Any], object]] = {
 }
 # For each keyword of a trainer: its flags, and the prefix that they have.
 FLAGS: dict[str, tuple[Any, str | None]] = {
+    "general": (GeneralFlags, None),
     "reference": (ReferenceFlags, None),
     "reward": (RewardFlags, "reward"),
     "text_reward": (TextRewardFlags, "text_reward"),

@@ -15,17 +15,19 @@ from transformers.utils.logging import disable_progress_bar
 
 import curate_train
 from curate.cli.terminal import show
-from curate.errors import InputError, SettingError
+from curate.errors import SettingError
 from curate_train.adapters.files import relocate
 from curate_train.adapters.model import PeftModel
 from curate_train.adapters.qlora import QLoraConfig
 from curate_train.cli import output
 from curate_train.cli.commands import Training
+from curate_train.cli.general import check_exists, describe_mix
 from curate_train.cli.options import Job, Options, parse_options
 from curate_train.loop.callbacks import Callback, Record, TrainingRun
 from curate_train.loop.checkpoints import CheckpointManager
 from curate_train.models.loading import load_model, save_model
 from curate_train.models.parts import is_classifier
+from curate_train.reporting.records import losses_by_set
 
 _DTYPES = {"auto": None, "bf16": torch.bfloat16, "fp32": torch.float32}
 
@@ -60,9 +62,7 @@ def _check(options: Options, source: str, out: Path) -> None:
     """What can be seen before a model is loaded."""
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise SettingError("curate-train runs in one process. Under torchrun, call the trainer from a script.")
-    for folder in filter(None, (options.job.data, options.job.eval_data)):
-        if "://" not in folder and not Path(folder).expanduser().exists():
-            raise InputError(f"{folder} does not exist. Give the output folder of a pipeline that tokenises.")
+    check_exists(options.job.data, options.job.eval_data)
     config = options.config
     for name, path in (("model", source), ("checkpoint_dir", config.checkpoint_dir), ("log_dir", config.log_dir)):
         for result in (out / output.ADAPTER, out / output.MODEL):
@@ -125,10 +125,13 @@ def show_summary(run: TrainingRun, out: Path) -> None:
     lines = [f"Trained for {run.step:,} steps{', and stopped early' * (run.stopped == 'early')}."]
     if skipped := sum("skipped" in record for record in run.history):
         lines.append(f"{skipped:,} of them were skipped; metrics.jsonl says why.")
-    for name in ("loss", "accuracy", "reward"):
+    lines += describe_mix(run.history)
+    sets = losses_by_set(run.evaluations[-1]) if run.evaluations else {}
+    losses = {f"loss_{name}": f"loss on the {name} data" for name in sets}
+    for name in ("loss", *losses, "accuracy", "reward"):
         if found := [(e[key], e["step"]) for e in run.evaluations if e.get(key := f"eval_{name}") is not None]:
             ends = (f"{value:.4f} at step {step}" for value, step in [found[0], found[-1]][: len(found)])
-            lines.append(f"Held-out {name}: {', '.join(ends)}.")
+            lines.append(f"Held-out {losses.get(name, name)}: {', '.join(ends)}.")
     if run.config.restore_best and run.best_checkpoint is not None:
         lines.append(f"The result has the weights of the best checkpoint, {run.best_checkpoint.name}.")
     lines += [f"The {folder.name} is in {folder}." for folder in output.results(out)]
