@@ -5,7 +5,9 @@ count as not fitting, since a struct would add null keys to them. Chat messages 
 field means an absent one.
 """
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import pyarrow as pa
 
@@ -15,12 +17,15 @@ SOURCE, LINE, SPLIT = "_source", "_line", "_split"
 ORIGIN = (SOURCE, LINE)
 RESERVED = (SOURCE, LINE, SPLIT)
 TOKEN_COLUMNS = ("input_ids", "prompt_ids", "chosen_ids", "rejected_ids", "completion_ids")
+# It has an item for each of `input_ids`, and is cut and packed with them.
+TEACHER_TARGETS = "teacher_targets"
 JSON = pa.json_()
 TOKEN_IDS = pa.list_(pa.int32())
 LOSS_MASK = pa.list_(pa.bool_())
 # Field metadata on a `text` column that is a rendering of the row's messages.
 RENDERED = {b"curate.rendered": b"true"}
 
+_VOCABULARY = b"curate.vocabulary"
 _MESSAGE_FIELD_ORDER = ("role", "from", "content", "value")
 
 
@@ -54,6 +59,16 @@ def is_message(kind: pa.DataType) -> bool:
 def message_field_order(names: Iterable[str]) -> list[str]:
     names = set(names)
     return [name for name in _MESSAGE_FIELD_ORDER if name in names] + sorted(names - set(_MESSAGE_FIELD_ORDER))
+
+
+def vocabulary_note(facts: Mapping[str, Any]) -> dict[bytes, str]:
+    """Field metadata for `input_ids`, with which later stages and pipelines can tell whose ids they are."""
+    return {_VOCABULARY: json.dumps({name: facts[name] for name in ("vocabulary_sha256", "vocab_size")})}
+
+
+def vocabulary_of(schema: pa.Schema) -> dict[str, Any] | None:
+    notes = schema.field("input_ids").metadata if "input_ids" in schema.names else None
+    return json.loads(notes[_VOCABULARY]) if notes and _VOCABULARY in notes else None
 
 
 def user_columns(schema: pa.Schema) -> list[str]:

@@ -17,7 +17,17 @@ from curate.engine.corpus import Corpus, Verdicts
 from curate.errors import CurateError, SchemaError
 from curate.io.parts import split_names
 from curate.ledger import Ledger, origin_of
-from curate.schema import LINE, LOSS_MASK, ORIGIN, SPLIT, TOKEN_IDS, is_list, require_columns, with_column
+from curate.schema import (
+    LINE,
+    LOSS_MASK,
+    ORIGIN,
+    SPLIT,
+    TEACHER_TARGETS,
+    TOKEN_IDS,
+    is_list,
+    require_columns,
+    with_column,
+)
 from curate.settings import check_choice, check_number
 from curate.stage import CorpusStage
 from curate_kernels.cpu.packing import fill_packs
@@ -25,7 +35,9 @@ from curate_kernels.cpu.packing import fill_packs
 Numbers = NDArray[np.int64]
 
 WINDOW_TOKENS, WINDOW_PACKS = 1 << 23, 256
+_TAUGHT_WEIGHT = 16
 _IDS, _MASK = "input_ids", "loss_mask"
+_PER_TOKEN = (_IDS, _MASK, TEACHER_TARGETS)
 _NOT_FOR_PROMPTS = (
     "SequencePacker packs documents and conversations, not preference rows or prompts (rows with prompt_ids), "
     "whose parts a trainer needs apart. Leave it out, or use LengthBucketer."
@@ -82,14 +94,14 @@ class SequencePacker(CorpusStage):
         keep = ~(dropped | useless)
         if (too_long & keep).any():
             ledger.count("truncated", int((too_long & keep).sum()))
-            for name in (_IDS, _MASK):
-                values = runs(batch.column(name).flatten(), offsets[:-1], kept)
-                batch = with_column(batch, name, lists(values, offsets_of(kept)))
+            for field in (field for field in batch.schema if field.name in _PER_TOKEN):
+                column = lists(runs(batch.column(field.name).flatten(), offsets[:-1], kept), offsets_of(kept))
+                batch = with_column(batch, field.with_type(column.type), column)
         return batch if keep.all() else batch.filter(to_arrow(keep))
 
     def keys(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         splits = split_names(batch).dictionary_encode()
-        return pa.RecordBatch.from_arrays([batch.column(_IDS).value_lengths(), splits], names=[LENGTH, SPLIT])
+        return pa.RecordBatch.from_arrays([_weights(batch), splits], names=[LENGTH, SPLIT])
 
     def decide(self, corpus: Corpus) -> Verdicts:
         return windows(corpus, max(WINDOW_TOKENS, WINDOW_PACKS * self.max_length))
@@ -111,13 +123,42 @@ class SequencePacker(CorpusStage):
             "seq_lens": lists(lengths.astype(np.int32), bounds),
             **{name: lists(batch.column(name).take(to_arrow(rows)), bounds) for name in ORIGIN},
         }
+        if TEACHER_TARGETS in batch.schema.names:
+            _check_teacher_targets(batch, np.diff(offsets))
+            packs[TEACHER_TARGETS] = lists(runs(batch[TEACHER_TARGETS].flatten(), starts, lengths), places[bounds])
         if SPLIT in batch.schema.names:
             packs[SPLIT] = constant(split_names(batch[:1])[0].as_py(), len(bounds) - 1)
         ledger.count("continued", int((np.diff(offsets) > self.max_length).sum()))
         ledger.count("tokens", len(ids))
         ledger.measure("pack_fill", np.diff(places[bounds]) / self.max_length)
         ledger.count("slots", (len(bounds) - 1) * self.max_length)
-        return pa.RecordBatch.from_arrays(list(packs.values()), names=list(packs))
+        return _like(batch, packs)
+
+
+def _like(batch: pa.RecordBatch, columns: dict[str, pa.Array]) -> pa.RecordBatch:
+    """The ids keep the note of their vocabulary."""
+    result = pa.RecordBatch.from_pydict(columns)
+    return with_column(result, batch.schema.field(_IDS).with_type(columns[_IDS].type), columns[_IDS])
+
+
+def _weights(batch: pa.RecordBatch) -> pa.Array:
+    """What each row counts for in a window. A teacher's targets take far more memory than the tokens do."""
+    lengths = batch.column(_IDS).value_lengths()
+    return (
+        to_arrow(to_numpy(lengths).astype(np.int64) * _TAUGHT_WEIGHT)
+        if TEACHER_TARGETS in batch.schema.names
+        else lengths
+    )
+
+
+def _check_teacher_targets(batch: pa.RecordBatch, lengths: Numbers) -> None:
+    column = batch.column(TEACHER_TARGETS)
+    wrong = np.diff(list_parts(column)[1]) != lengths if is_list(column.type) else np.ones(1, bool)
+    if wrong.any():
+        raise SchemaError(
+            f"{origin_of(batch, int(wrong.argmax()))}: {TEACHER_TARGETS} must have an item for each token, in every "
+            "row or in none. Put TeacherTargets after whatever changes the tokens."
+        )
 
 
 def _has(batch: pa.RecordBatch, name: str) -> NDArray[np.bool_]:
@@ -142,8 +183,10 @@ def _tokens_only(batch: pa.RecordBatch) -> pa.RecordBatch:
         if has_mask.any():
             flags[np.repeat(has_mask, lengths)] = to_numpy(given)
         mask = lists(flags, offsets_of(lengths))
-    others = [name for name in (*ORIGIN, SPLIT) if name in batch.schema.names]
-    return pa.RecordBatch.from_arrays([ids, mask, *batch.select(others).columns], names=[_IDS, _MASK, *others])
+    if TEACHER_TARGETS in batch.schema.names:
+        _check_teacher_targets(batch, lengths)
+    others = {name: batch.column(name) for name in (TEACHER_TARGETS, *ORIGIN, SPLIT) if name in batch.schema.names}
+    return _like(batch, {_IDS: ids, _MASK: mask, **others})
 
 
 def _typed(batch: pa.RecordBatch, name: str, kind: pa.DataType) -> pa.Array:

@@ -16,7 +16,17 @@ from curate.chat.drops import Drops
 from curate.chat.names import MESSAGE_COLUMNS
 from curate.errors import SchemaError, SettingError
 from curate.ledger import Ledger, origin_of
-from curate.schema import RENDERED, is_json, is_list, is_text, require_columns, reserved_last, user_columns
+from curate.schema import (
+    RENDERED,
+    TEACHER_TARGETS,
+    is_json,
+    is_list,
+    is_text,
+    require_columns,
+    reserved_last,
+    user_columns,
+    vocabulary_note,
+)
 from curate.settings import check_choice, check_number, refuse
 from curate.stage import Stage
 from curate.tokens import Tokenizer, load_tokenizer
@@ -101,7 +111,7 @@ class Tokenize(Stage):
             raise SchemaError(f"Tokenize needs text in the column {name!r}, which holds {kind}.")
 
     def process(self, batch: pa.RecordBatch, ledger: Ledger) -> pa.RecordBatch:
-        batch = batch.drop_columns([name for name in _OUTPUTS if name in batch.schema.names])
+        batch = batch.drop_columns([name for name in (*_OUTPUTS, TEACHER_TARGETS) if name in batch.schema.names])
         names = [] if self.column else _message_columns(batch.schema)
         wanted = [name for name in (*MESSAGE_COLUMNS, "tools") if name in batch.schema.names]
         rows = to_rows(batch.select(wanted)) if names else []
@@ -123,7 +133,8 @@ class Tokenize(Stage):
         result = batch if len(places) == len(batch) else take(batch, places)
         for name in _OUTPUTS:
             if name in tokens.schema.names:
-                result = result.append_column(name, tokens.column(name))
+                notes = vocabulary_note(self._tokenizer.facts()) if name == "input_ids" else None
+                result = result.append_column(pa.field(name, tokens[name].type, metadata=notes), tokens[name])
         return reserved_last(result)
 
     def _measure(self, lengths: NDArray[Any], ledger: Ledger) -> None:

@@ -35,6 +35,10 @@ if TYPE_CHECKING:
     from curate_train.data.loaders import LengthBucketingIterator as LengthBucketingIterator
     from curate_train.data.loaders import Loader as Loader
     from curate_train.data.loaders import WeightedDataMixer as WeightedDataMixer
+    from curate_train.distillation.criteria import AttentionDistillationLoss as AttentionDistillationLoss
+    from curate_train.distillation.criteria import DistillationKLLoss as DistillationKLLoss
+    from curate_train.distillation.criteria import FeatureDistillationLoss as FeatureDistillationLoss
+    from curate_train.distillation.stage import TeacherTargets as TeacherTargets
     from curate_train.loop.accumulator import GradientAccumulator as GradientAccumulator
     from curate_train.loop.callbacks import Callback as Callback
     from curate_train.loop.callbacks import TrainingRun as TrainingRun
@@ -62,6 +66,8 @@ if TYPE_CHECKING:
     from curate_train.trainers.alignment import RLAlignmentConfig as RLAlignmentConfig
     from curate_train.trainers.alignment import RLAlignmentPipeline as RLAlignmentPipeline
     from curate_train.trainers.alignment import TrainerType as TrainerType
+    from curate_train.trainers.distillation import DistillationConfig as DistillationConfig
+    from curate_train.trainers.distillation import DistillationTrainer as DistillationTrainer
     from curate_train.trainers.grpo import DAPOConfig as DAPOConfig
     from curate_train.trainers.grpo import DAPOTrainer as DAPOTrainer
     from curate_train.trainers.grpo import DrGRPOConfig as DrGRPOConfig
@@ -98,6 +104,7 @@ _HOMES = {
     "AdapterConfig": "adapters.bottleneck",
     "AdapterPlacement": "adapters.bottleneck",
     "AdapterWeights": "adapters.held",
+    "AttentionDistillationLoss": "distillation.criteria",
     "Attribute": "steering.attributes",
     "AttributeAnnotator": "steering.annotator",
     "AttributePredictorConfig": "steering.predictor",
@@ -116,10 +123,14 @@ _HOMES = {
     "DPOConfig": "trainers.preference",
     "DPOLossType": "trainers.preference",
     "DPOTrainer": "trainers.preference",
+    "DistillationConfig": "trainers.distillation",
+    "DistillationKLLoss": "distillation.criteria",
+    "DistillationTrainer": "trainers.distillation",
     "DoraConfig": "adapters.dora",
     "DrGRPOConfig": "trainers.grpo",
     "DrGRPOTrainer": "trainers.grpo",
     "DyLoraConfig": "adapters.dylora",
+    "FeatureDistillationLoss": "distillation.criteria",
     "FineTuneConfiguration": "transfer.config",
     "GRPOConfig": "trainers.grpo",
     "GRPOTrainer": "trainers.grpo",
@@ -169,6 +180,7 @@ _HOMES = {
     "SimPOTrainer": "trainers.preference",
     "SteerLM": "steering.generation",
     "SteerLMTokenize": "steering.conditioning",
+    "TeacherTargets": "distillation.stage",
     "TrainerType": "trainers.alignment",
     "TrainingRun": "loop.callbacks",
     "TransferLearning": "transfer.learning",

@@ -13,7 +13,9 @@ from curate_train.data.sequences import IDS, SEQ_LENS, sequences_of
 _CHECKED_BYTES = 1 << 30
 
 
-def check_lengths(catalog: Catalog, limit: int) -> None:
+def check_lengths(catalog: Catalog, limit: int | None) -> None:
+    if limit is None:
+        return
     for split in (shelf.split for shelf in catalog.shelves):
         if IDS not in split.schema.names or not is_list(split.schema.field(IDS).type):
             continue  # The first step says what is wrong with such rows.

@@ -22,7 +22,7 @@ from curate.io.parts import DEFAULT_SPLIT, by_split, split_order
 from curate.io.source import Source
 from curate.io.storage import open_native
 from curate.pipeline import Pipeline
-from curate.schema import LINE, ORIGIN, SOURCE, SPLIT, with_column
+from curate.schema import LINE, ORIGIN, SOURCE, SPLIT, vocabulary_of, with_column
 from curate.values import concat
 from curate_train.data.live import TemporaryOutput, output_of
 
@@ -105,7 +105,7 @@ def _in_folder(path: str, split: str, name: str, folder: TemporaryOutput | None 
         blocks = [block for part in pool.map(_row_groups, *zip(*files, strict=True)) for block in part]
     digest = hashlib.sha256("".join(entry["sha256"] for entry in entries).encode()).hexdigest()
     facts = [stage["facts"] for stage in output.manifest["stages"] if "vocabulary_sha256" in stage["facts"]]
-    return Split(name, schema, blocks, digest, facts[-1] if facts else None, folder)
+    return Split(name, schema, blocks, digest, facts[-1] if facts else vocabulary_of(schema), folder)
 
 
 @contextmanager

@@ -6,13 +6,13 @@ recomputation. Any other call to the model, such as `generate`, gets transformer
 
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -33,12 +33,36 @@ class CannotIsolate(Exception):
     """The model's attention does something that is not reproduced here."""
 
 
+class Glance(NamedTuple):
+    """What a layer's attention maps follow from. `query` and `key` are [tokens, heads, width]."""
+
+    query: Tensor
+    key: Tensor
+    scale: float
+    softcap: float | None
+    window: int | None
+
+
 @dataclass
 class Visit:
     """One forward pass over a layout."""
 
     layout: Layout
     layers: set[nn.Module] = field(default_factory=set)
+    watched: Container[int] = ()
+    glances: dict[int, Glance] = field(default_factory=dict)
+
+
+@contextmanager
+def watching(layers: Container[int]) -> Iterator[dict[int, Glance]]:
+    """Within a visit: the glances of these layers, counted from 1, as they run."""
+    visit = _current.get() or Visit(Layout((), ()))
+    visit.watched = layers
+    try:
+        yield visit.glances
+    finally:
+        # A layer that runs again in the backward pass records nothing.
+        visit.watched, visit.glances = (), {}
 
 
 def is_visiting() -> bool:
@@ -123,6 +147,9 @@ def _attend(own: str, module: nn.Module, query: Tensor, key: Tensor, value: Tens
         query, key, value = (part.to(torch.get_autocast_dtype(device)) for part in (query, key, value))
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     dropout, softcap = options.get("dropout") or 0.0, options.get("softcap")
+    if (depth := len(sight.visit.layers)) in sight.visit.watched:
+        own_keys = key[0, :, layout.prefix :].transpose(0, 1)
+        sight.visit.glances[depth] = Glance(query[0].transpose(0, 1), own_keys, scale, softcap, sight.window)
     if not dropout and not softcap and _suits_flash(query, value):
         return _flash(query, key, value, sight, scale), None
     if not dropout and not softcap and suits_kernels(0, query, key, value) and value.shape[-1] <= query.shape[-1]:

@@ -268,7 +268,8 @@ class PackedModel:
         self._check_has_logits()
         if self._reads_logits:
             return states.float()
-        logits: Tensor = self._output(states).float() * self._scale
+        logits: Tensor = self._output(states).float()
+        logits = logits if self._scale == 1 else logits * self._scale
         return self._softcap * torch.tanh(logits / self._softcap) if self._softcap else logits
 
     def logprobs(self, states: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
@@ -285,15 +286,21 @@ class PackedModel:
             return logprobs, entropies if entropy_trains else entropies.detach()
         return tuple(each[: len(targets)] for each in token_logprobs_and_entropies(*tiled))
 
+    @property
+    def head(self) -> Head | None:
+        """None if the logits are more than a matrix product, a scale and a cap."""
+        if type(output := self._output) is not nn.Linear or self._reads_logits:
+            return None
+        return Head(output.weight, output.bias, self._scale, self._softcap)
+
     def _for_tiles(self, states: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Head, Tensor] | None:
         """The arguments of the tiled head, if it can stand for this model's."""
         self._check_has_logits()
-        if type(output := self._output) is not nn.Linear or self._reads_logits:
+        if (head := self.head) is None:
             return None
         filler = -len(targets) % _CPU_MULTIPLE if states.is_cpu else 0
-        head = Head(output.weight, output.bias, self._scale, self._softcap).at_temperature(temperature)
         states = pad(states.to(compute_dtype(states)), (0, 0, 0, filler))
-        return states, head, pad(targets.to(states.device), (0, filler))
+        return states, head.at_temperature(temperature), pad(targets.to(states.device), (0, filler))
 
     def _in_chunks(self, states: Tensor, targets: Tensor, temperature: float, with_entropies: bool) -> Tensor:
         def picked(states: Tensor, targets: Tensor) -> Tensor:

@@ -26,9 +26,10 @@ class Head(NamedTuple):
     def logits(self, hidden: Tensor, columns: slice = slice(None)) -> Tensor:
         """In FP32 or wider, whatever the product ran in."""
         bias = None if self.bias is None else self.bias[columns].to(hidden.dtype)
-        logits = linear(hidden, self.weight[columns].to(hidden.dtype), bias).to(_wide(hidden))
-        if self.scale != 1:
-            logits = logits * self.scale
+        return self.shaped(linear(hidden, self.weight[columns].to(hidden.dtype), bias).to(_wide(hidden)))
+
+    def shaped(self, products: Tensor) -> Tensor:
+        logits = products if self.scale == 1 else products * self.scale
         return self.softcap * torch.tanh(logits / self.softcap) if self.softcap else logits
 
     def at_temperature(self, temperature: float) -> "Head":

@@ -86,16 +86,20 @@ def check_vocabulary(model: nn.Module, data_name: str, facts: Mapping[str, Any])
                 "them, give the trainer tokenizer=."
             )
         return
-    vocabulary = sorted(tokenizer.get_vocab().items())
-    # Tokens that were added afterwards, such as one for padding, change the meaning of no id in the data.
-    earlier = [(token, number) for token, number in vocabulary if number < facts["vocab_size"]]
-    if facts["vocabulary_sha256"] not in (sha256(json.dumps(vocabulary)), sha256(json.dumps(earlier))):
+    if not has_vocabulary(tokenizer, facts):
         name = tokenizer.name_or_path or "the model's tokenizer"
         raise InputError(
             f"{data_name} was tokenised with another vocabulary ({facts['vocab_size']:,} tokens) than that of {name} "
-            f"({len(vocabulary):,} tokens), so its ids would mean other words. Tokenise it again with the model's "
+            f"({len(tokenizer):,} tokens), so its ids would mean other words. Tokenise it again with the model's "
             "tokenizer, or if you changed the model's on purpose, give the trainer yours as tokenizer=."
         )
+
+
+def has_vocabulary(tokenizer: Any, facts: Mapping[str, Any]) -> bool:
+    vocabulary = sorted(tokenizer.get_vocab().items())
+    # Tokens that were added afterwards, such as one for padding, change the meaning of no id in the data.
+    earlier = [(token, number) for token, number in vocabulary if number < facts["vocab_size"]]
+    return facts["vocabulary_sha256"] in (sha256(json.dumps(vocabulary)), sha256(json.dumps(earlier)))
 
 
 def adopt_template(model: nn.Module, template: str) -> None:

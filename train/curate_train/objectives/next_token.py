@@ -1,6 +1,6 @@
 """Cross-entropy of the next token: loss = −Σ log p(target | what precedes it in its sequence) / number of targets."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from itertools import accumulate
 from typing import Any
@@ -28,12 +28,8 @@ class NextToken(Objective[PaddingFreeBatch]):
         for rows in micro_batches:
             batch = PaddingFreeBatch.from_rows(rows, self._max_length)
             self._packed.check_ids(batch.input_ids[0], batch.seq_lens, batch.origins)
-            starts = (0, *accumulate(batch.seq_lens))
-            for span in spans_within(batch.seq_lens, limit):
-                tokens = slice(starts[span.start], starts[span.stop])
-                ids, mask = batch.input_ids[:, tokens], batch.loss_mask[:, tokens]
-                part = PaddingFreeBatch(ids, mask, batch.seq_lens[span], batch.origins[span])
-                passes.append(Pass(part, part.num_targets, ids.numel(), part.origins))
+            for _, part in cut_batch(batch, limit):
+                passes.append(Pass(part, part.num_targets, part.input_ids.numel(), part.origins))
         return passes
 
     def loss(self, data: PaddingFreeBatch) -> Loss:
@@ -41,3 +37,12 @@ class NextToken(Objective[PaddingFreeBatch]):
         logprobs = self._packed.logprobs(self._packed.states(ids, data.seq_lens, targets - 1), ids[targets])
         owners = torch.bucketize(targets, data.cu_seqlens[1:].long(), right=True).to(logprobs.device)
         return Loss(logprobs.new_zeros(len(data.seq_lens)).index_add(0, owners, -logprobs))
+
+
+def cut_batch(batch: PaddingFreeBatch, limit: int | None) -> Iterator[tuple[slice, PaddingFreeBatch]]:
+    """Parts of about `limit` tokens, each with the span of its sequences."""
+    starts = (0, *accumulate(batch.seq_lens))
+    for span in spans_within(batch.seq_lens, limit):
+        tokens = slice(starts[span.start], starts[span.stop])
+        ids, mask = batch.input_ids[:, tokens], batch.loss_mask[:, tokens]
+        yield span, PaddingFreeBatch(ids, mask, batch.seq_lens[span], batch.origins[span])

@@ -17,10 +17,9 @@ from curate.values import to_rows
 from curate_train.data.replies import COMPLETION, PROMPT, row_origins, token_lists
 from curate_train.forward.packed import PackedModel
 from curate_train.loop import ranks
-from curate_train.models.parts import evaluating
 from curate_train.models.tokenizer import tokenizer_of
 from curate_train.rewards.base import RewardFunction, Score
-from curate_train.rollouts.interface import Completion, RolloutPrompt, Rollouts, Sampling
+from curate_train.rollouts.interface import Completion, RolloutPrompt, Rollouts, Sampling, sample_groups
 
 log = logging.getLogger("curate")
 _GENERATED = ("completion", COMPLETION, "truncated")
@@ -72,13 +71,7 @@ class Explorer:
                 prompts += self._prompts(rows, [int(seed.generate_state(1)[0]) for seed in seeds], sampling)
                 origins += row_origins(rows)
                 places += own_places
-        with torch.no_grad(), evaluating(self._policy.model):
-            sampled = self._rollouts.generate(self._policy.model, prompts, sampling)
-        if len(sampled) != len(prompts) or any(_is_unfit(group, sampling) for group in sampled):
-            raise SettingError(
-                f"{type(self._rollouts).__name__} must give {sampling.group_size} completions for each prompt, each of "
-                f"1 to {sampling.max_new_tokens} tokens."
-            )
+        sampled = sample_groups(self._rollouts, self._policy.model, prompts, sampling)
         pairs = list(zip(prompts, sampled, strict=True))
         scores = iter(self._reward.score([sample for pair in pairs for sample in self._samples(*pair)]))
         own = {
@@ -129,10 +122,6 @@ class Explorer:
             last = " Later ones are only counted, as failed_rewards." * (self._warnings == _WARNINGS)
             origin, failure = failures[0]
             log.warning(f"{len(failures)} completions have no reward, and are left out. On {origin}, {failure}.{last}")
-
-
-def _is_unfit(group: Sequence[Completion], sampling: Sampling) -> bool:
-    return len(group) != sampling.group_size or any(not 0 < len(each.ids) <= sampling.max_new_tokens for each in group)
 
 
 def metrics_of(groups: Sequence[Group]) -> dict[str, tuple[float, float]]:

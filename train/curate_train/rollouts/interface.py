@@ -4,7 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+import torch
 from torch import nn
+
+from curate.errors import SettingError
+from curate_train.models.parts import evaluating
 
 
 @dataclass(frozen=True)
@@ -45,3 +49,20 @@ class Rollouts(Protocol):
 
         The model is in evaluation mode, under the run's autocast and with no gradients.
         """
+
+
+def sample_groups(
+    rollouts: Rollouts, model: nn.Module, prompts: Sequence[RolloutPrompt], sampling: Sampling
+) -> Sequence[Sequence[Completion]]:
+    with torch.no_grad(), evaluating(model):
+        sampled = rollouts.generate(model, prompts, sampling)
+    if len(sampled) != len(prompts) or any(_is_unfit(group, sampling) for group in sampled):
+        raise SettingError(
+            f"{type(rollouts).__name__} must give {sampling.group_size} completions for each prompt, each of 1 to "
+            f"{sampling.max_new_tokens} tokens."
+        )
+    return sampled
+
+
+def _is_unfit(group: Sequence[Completion], sampling: Sampling) -> bool:
+    return len(group) != sampling.group_size or any(not 0 < len(each.ids) <= sampling.max_new_tokens for each in group)

@@ -2,7 +2,6 @@
 
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -15,16 +14,15 @@ from curate.chat.columns import take
 from curate.errors import CurateError, InputError, SchemaError
 from curate.ledger import Ledger, origin_of
 from curate.models import loading
-from curate.models.classify import HEAD
-from curate.models.loading import Model, ModelName, check_model_settings
+from curate.models.loading import ModelName, check_model_settings
 from curate.schema import reserved_last, user_columns, with_column
 from curate.settings import check_number
 from curate.stage import Stage
 from curate.stages.tokenize import Tokenize
 from curate.values import to_values
-from curate_train.adapters import files
 from curate_train.data.replies import row_origins
 from curate_train.forward.scores import Scorer
+from curate_train.models.facts import model_facts
 from curate_train.objectives.objective import CPU_PASS_TOKENS, spans_within
 from curate_train.steering.attributes import values_of
 from curate_train.steering.predictor import Ranges, load_attribute_predictor, ranges_of
@@ -68,11 +66,7 @@ class AttributeAnnotator(Stage):
         return self.device != "cpu"
 
     def facts(self) -> dict[str, Any]:
-        folder = Path(self.model).expanduser()
-        if not (folder / files.CONFIG).is_file() or (folder / "config.json").is_file():
-            return Model(self.model, HEAD).facts()
-        base = files.read_options(folder).get("base_model_name_or_path")
-        return {"adapter_sha256": loading._folder_hash(folder), **(Model(base, HEAD).facts() if base else {})}
+        return model_facts(self.model)
 
     @cached_property
     def _predictor(self) -> _Predictor:

@@ -16,8 +16,8 @@ from curate.tokens.chat_encoder import ChatEncoder
 from curate.tokens.template import ChatTemplate
 from curate_train.models.parts import evaluating, transformer_of
 from curate_train.models.tokenizer import tokenizer_of
+from curate_train.rollouts.stops import own_stops
 from curate_train.steering.template import asking_for, attributes_in
-from curate_train.trainers.online import _own_stops
 
 Prompt = str | Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]] | None
@@ -88,7 +88,7 @@ class SteerLM:
     ) -> Reply:
         """An attribute that is left out has its default. `temperature=0` always takes the likeliest token."""
         Generation(max_new_tokens, temperature, top_p, seed)
-        device, stops = next(self.model.parameters()).device, list(_own_stops(self.model))
+        device, stops = next(self.model.parameters()).device, list(own_stops(self.model))
         ids = torch.tensor([self.prompt_ids(prompt, attributes, tools=tools)], device=device)
         context = getattr(self._transformer.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
         if (room := context - ids.shape[1]) < 1:

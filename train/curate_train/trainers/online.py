@@ -2,7 +2,6 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -17,7 +16,6 @@ from curate_train.data.feed import Feed, Source
 from curate_train.loop.callbacks import TrainingRun
 from curate_train.loop.config import LoopConfig
 from curate_train.models.parts import transformer_of
-from curate_train.models.tokenizer import end_of_turn, tokenizer_of
 from curate_train.objectives.policy_gradient import PolicyGradient
 from curate_train.objectives.reference import Reference
 from curate_train.rewards.composite import one_reward
@@ -25,6 +23,7 @@ from curate_train.rollouts.cached import CachedRollouts
 from curate_train.rollouts.explorer import Explorer
 from curate_train.rollouts.interface import Rollouts, Sampling
 from curate_train.rollouts.rounds import Refills, RoundPlan, Rounds
+from curate_train.rollouts.stops import check_stop_ids, own_stops, templates_of
 from curate_train.trainers.trainer import Trainer
 
 log = logging.getLogger("curate")
@@ -70,10 +69,7 @@ class OnlineConfig(LoopConfig):
         check_number(self, *limits, low=1, whole=True, optional=True)
         check_positive(self, "temperature", "top_p")
         check_number(self, "top_p", high=1)
-        if (stops := self.stop_ids) is not None:
-            if not isinstance(stops, list | tuple) or not all(type(each) is int and each >= 0 for each in stops):
-                refuse(self, "stop_ids", "a list of token ids, or None")
-            object.__setattr__(self, "stop_ids", tuple(stops))
+        check_stop_ids(self)
 
 
 Config = TypeVar("Config", bound=OnlineConfig)
@@ -101,9 +97,7 @@ class OnlineTrainer(Trainer[Config]):
             raise SettingError(f"{name}: rollouts must have the method `generate`, as curate_train.Rollouts says.")
         if rollouts is not None and self.config.sampling_batch_size != OnlineConfig.sampling_batch_size:
             refuse(self.config, "sampling_batch_size", "left out with rollouts of your own")
-        size = transformer_of(model).config.get_text_config().vocab_size
-        if max(self.config.stop_ids or (), default=0) >= size:
-            refuse(self.config, "stop_ids", f"below the vocabulary's size, {size:,}")
+        check_stop_ids(self.config, transformer_of(model).config.get_text_config().vocab_size)
         self._reward, self._rollouts = one_reward(reward), rollouts or CachedRollouts(self.config.sampling_batch_size)
         self._reference = Reference(model, reference, self.config.fuse_layers) if anchored else None
         if any(getattr(each, "lora_dropout", 0) for each in getattr(model, "peft_config", {}).values()):
@@ -116,8 +110,7 @@ class OnlineTrainer(Trainer[Config]):
         return run
 
     def _templates(self, feed: Feed) -> list[str]:
-        """Those that wrote the prompts."""
-        return [facts["chat_template"] for _, facts in feed.token_facts if "chat_template" in facts]
+        return templates_of(feed)
 
     def _for_objective(self) -> dict[str, Any]:
         shared = {"reference": self._reference, "reward": self._reward}
@@ -144,7 +137,7 @@ class OnlineTrainer(Trainer[Config]):
             max_new_tokens=config.max_new_tokens,
             temperature=config.temperature,
             top_p=config.top_p,
-            stop_ids=_own_stops(self.model, self._templates(feed)) if config.stop_ids is None else config.stop_ids,
+            stop_ids=own_stops(self.model, self._templates(feed)) if config.stop_ids is None else config.stop_ids,
         )
         plan = RoundPlan(
             sampling=sampling,
@@ -154,13 +147,3 @@ class OnlineTrainer(Trainer[Config]):
             max_failed_rounds=config.max_skipped_steps,
         )
         return Rounds(feed, self._explorer(objective), plan, partial(self._prepare, objective), self._refills(feed))
-
-
-def _own_stops(model: nn.Module, templates: Sequence[str] = ()) -> tuple[int, ...]:
-    generation, tokenizer = getattr(transformer_of(model), "generation_config", None), tokenizer_of(model)
-    own = getattr(generation, "eos_token_id", None)
-    stops = list(own) if isinstance(own, list | tuple) else [own]
-    if tokenizer is not None:
-        stops += [tokenizer.eos_token_id, end_of_turn(tokenizer) if tokenizer.chat_template else None]
-        stops += [end_of_turn(tokenizer, template) for template in templates]
-    return tuple(sorted({stop for stop in stops if stop is not None}))

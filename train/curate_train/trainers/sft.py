@@ -36,6 +36,5 @@ class SFTTrainingPipeline(Trainer[SFTConfig]):
 
     def _open(self, data: Any, training: bool, split: str | None = None) -> Feed:
         feed = super()._open(data, training, split)
-        if self.config.max_seq_length is not None:
-            check_lengths(feed.order.catalog, self.config.max_seq_length)
+        check_lengths(feed.order.catalog, self.config.max_seq_length)
         return feed
