@@ -117,9 +117,10 @@ def test_rows_too_long_for_the_ratio_give_a_warning(caplog):
     assert "100.0% of this run's tokens are the domain's, and not 90.0%" in caplog.text
 
 
-def test_loaders_nest_inside(seen):
-    domain = WeightedDataMixer({"a": (DOMAIN, 1), "b": (source(9, 0, seed=1), 1)})
-    run = workflow(None, 0.6, domain, CurriculumIterator(GENERAL, "length", num_warmup_steps=3)).run()
+def test_loaders_nest_inside_and_a_source_that_first_comes_in_a_later_epoch_counts_as_its_kind(seen):
+    domain = WeightedDataMixer({"usual": (DOMAIN, 50), "rare": (source(9, 0, seed=1), 1)}, epoch_of="usual")
+    general = CurriculumIterator(GENERAL, "length", num_warmup_steps=3)
+    run = workflow(None, 0.6, domain, general, {"num_epochs": 2}).run()
     assert_counted(run, seen)
 
 

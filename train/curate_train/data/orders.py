@@ -20,6 +20,7 @@ class Order(ABC):
     def __init__(self, catalog: Catalog, identity: Sequence[object]) -> None:
         """`identity` is JSON for all that decides the order."""
         self.catalog, self.identity = catalog, identity
+        self.shelves_so_far = len(catalog.shelves)  # Its own sources, and those that were opened before it.
         self._totals: dict[tuple[int, bool], int] = {}
 
     @abstractmethod

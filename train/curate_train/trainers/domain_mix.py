@@ -25,7 +25,7 @@ class DomainMix:
         assert isinstance(feed.order, Mixed)
         self._feed, self._order, self.fingerprint = feed, feed.order, feed.fingerprint
         domain, *general = feed.order.orders
-        self._domain_shelves = 1 + max(int(refs.max(initial=0)) >> ROW_BITS for refs in domain.chunks(0))
+        self._domain_shelves = domain.shelves_so_far
         self._general_size = general[0].total(0, tokens=True) if general else None
         self._before = [np.zeros(2, np.int64)]
 
