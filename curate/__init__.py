@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from curate.errors import CurateError
     from curate.executors.local import LocalExecutor
     from curate.executors.ray import RayExecutor
+    from curate.generation.endpoint import Endpoint
     from curate.io.read import read
     from curate.ledger import Ledger
     from curate.minhasher import MinHasher
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from curate.stages.fineweb import FineWebFilter
     from curate.stages.formatter import InstructionDataFormatter
     from curate.stages.functions import Filter, Map
+    from curate.stages.generate import Generate
     from curate.stages.gopher import GopherQualityFilter, GopherRepetitionFilter
     from curate.stages.language import LanguageFilter
     from curate.stages.near_dedup import TextDeduplicator
@@ -54,9 +56,11 @@ _HOMES = {
     "ColumnDifficultyScorer": "stages.difficulty",
     "CurateError": "errors",
     "DomainBlocklistFilter": "stages.blocklists",
+    "Endpoint": "generation.endpoint",
     "ExactDeduplicator": "stages.exact_dedup",
     "Filter": "stages.functions",
     "FineWebFilter": "stages.fineweb",
+    "Generate": "stages.generate",
     "GopherQualityFilter": "stages.gopher",
     "GopherRepetitionFilter": "stages.gopher",
     "InstructionDataFormatter": "stages.formatter",
@@ -100,9 +104,11 @@ __all__ = [
     "ColumnDifficultyScorer",
     "CurateError",
     "DomainBlocklistFilter",
+    "Endpoint",
     "ExactDeduplicator",
     "Filter",
     "FineWebFilter",
+    "Generate",
     "GopherQualityFilter",
     "GopherRepetitionFilter",
     "InstructionDataFormatter",

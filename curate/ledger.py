@@ -16,6 +16,7 @@ from curate.schema import LINE, ORIGIN, SOURCE, is_list, is_text
 from curate.values import dump_json
 
 if TYPE_CHECKING:
+    from curate.memo import Memo
     from curate.stage import Stage
 
 EXAMPLES = 3
@@ -53,6 +54,7 @@ class Ledger:
 
     def __init__(self, stage: str, redactors: Sequence["Stage"] = (), reported: bool = True) -> None:
         self.stage, self._redactors, self.reported = stage, redactors, reported
+        self.memo: Memo | None = None  # The run's, for a stage that `is_costly`.
         self._draws = 0
         self.examples: dict[str, list[Example]] = {}
         self.records: list[pa.RecordBatch] = []

@@ -15,22 +15,23 @@ from curate.dedup_index import check_folders_apart
 from curate.engine.fingerprint import fingerprint
 from curate.engine.finish import write_output
 from curate.engine.memory import affordable_workers, limit_in_bytes
-from curate.engine.plan import steps_of
+from curate.engine.plan import Step, steps_of, with_memo
 from curate.engine.progress import Progress
 from curate.engine.run import Run
 from curate.engine.schedule import Scheduler
 from curate.engine.summary import Summary
 from curate.engine.trial import checked, first_rows, trials
-from curate.engine.work import WorkFolder, full_disk_explained, remove_work, temporary_work
+from curate.engine.work import MEMO, WorkFolder, full_disk_explained, remove_memo, remove_work, temporary_work
 from curate.errors import InputError, SettingError
 from curate.executors import Executor
 from curate.executors.local import LocalExecutor
-from curate.io.destination import Destination
+from curate.io.destination import Destination, user_cache
 from curate.io.manifest import REPLACED
 from curate.io.memory import MemorySource
 from curate.io.parts import read_dropped, split_order, split_sizes
 from curate.io.source import Source
 from curate.io.stores import is_url
+from curate.memo import Memo
 from curate.preview import Preview
 from curate.stage import Stage
 from curate.values import to_table
@@ -81,26 +82,31 @@ class Pipeline:
         destination = Destination(os.fspath(out), format)
         exclude = destination.location
         parent = _work_parent(work_dir, destination.folder)
-        redacts = any(stage.scrubber() is not None for stage in self.stages)
+        redacts, is_costly = self._redacts(), self._is_costly()
         root = _work_root(destination, parent, redacts)
         source = self.source.as_it_is_now(exclude)
         inputs = source.describe(exclude)
         # Fingerprints come before the check, which calls users' functions and so may change their state.
         steps = [replace(s, fingerprint=fingerprint(s.stage, s.stage.facts())) for s in steps_of(self.stages)]
-        steps, sample = checked(steps, source, exclude)
-        if sample is not None:
-            destination.check(sample)
+        if not is_costly:
+            steps = _checked_for(destination, steps, source)
         with full_disk_explained(root), destination.claimed(), executor, WorkFolder(root) as work:
             if redacts:
                 root.chmod(0o700)
                 if destination.folder is not None:  # An earlier run's, which may not have redacted.
-                    remove_work(destination.default_work_dir)
+                    remove_work(destination.default_work_dir, root)
+            if is_costly:  # Its check costs too, so that waits until the folder is ours and can keep the results.
+                if fresh:
+                    remove_memo(root)
+                memo = Memo(work.root / MEMO, work.check_running, None if fresh else user_cache() / MEMO)
+                steps = _checked_for(destination, with_memo(steps, memo), source)
             scheduler = Scheduler(executor, work, Progress(progress), keyed=True, reuse=not fresh, memory_limit=limit)
             run = Run(steps, source.shards(exclude, scheduler.spread), scheduler, batch_size, reported=True)
             result = write_output(run, inputs, destination)
             work.keep_only(scheduler.folders)
             if redacts:
                 work.clear("task")
+                remove_memo(root)
         if summary:
             print(result, file=sys.stderr)
         return result
@@ -152,8 +158,9 @@ class Pipeline:
         sample = first_rows(self.source.head(), n)
         if sample is None:
             raise InputError("The input has no rows.")
-        steps = steps_of(self.stages)
-        done = list(trials(steps, sample, "preview"))
+        with temporary_work() as work:
+            steps = self._steps_without_output(work, None)
+            done = list(trials(steps, sample, "preview"))
         preview = Preview(sample, done, [step.name for step in steps[len(done) :]])
         print(preview)
         return preview
@@ -168,12 +175,34 @@ class Pipeline:
         memory_limit: int | None = None,
     ) -> Iterator[Run]:
         _check_count("batch_size", batch_size)
-        steps, source = steps_of(self.stages), self.source.as_it_is_now()
-        if not isinstance(source, MemorySource) or len(source.shards()) > 1:  # Else it is its own sample.
-            steps, _ = checked(steps, source)
-        with executor, temporary_work(_work_parent(work_dir)) as work:
+        source, parent = self.source.as_it_is_now(), _work_parent(work_dir)
+        with executor, temporary_work(parent) as work:
+            steps = self._steps_without_output(work, parent)
+            if not isinstance(source, MemorySource) or len(source.shards()) > 1:  # Else it is its own sample.
+                steps, _ = checked(steps, source)
             scheduler = Scheduler(executor, work, Progress(progress), memory_limit=memory_limit)
             yield Run(steps, source.shards(None, scheduler.spread), scheduler, batch_size)
+
+    def _steps_without_output(self, work: WorkFolder, parent: Path | None) -> list[Step]:
+        """What costly stages make outlasts the temporary work, unless it may hold what a stage redacts."""
+        steps = steps_of(self.stages)
+        if not self._is_costly():
+            return steps
+        home = work.root if self._redacts() else parent or user_cache()
+        return with_memo(steps, Memo(home / MEMO, work.check_running, user_cache() / MEMO))
+
+    def _redacts(self) -> bool:
+        return any(stage.scrubber() is not None for stage in self.stages)
+
+    def _is_costly(self) -> bool:
+        return any(stage.is_costly for stage in self.stages)
+
+
+def _checked_for(destination: Destination, steps: list[Step], source: Source) -> list[Step]:
+    steps, sample = checked(steps, source, destination.location)
+    if sample is not None:
+        destination.check(sample)
+    return steps
 
 
 def _executor(workers: int | None, executor: Executor | None, memory_limit: int | None) -> Executor:

@@ -51,6 +51,11 @@ class Stage(ABC):
         """Whether `process`, `keys` or the scrubber would use a GPU. On a cluster, their tasks then ask for one."""
         return False
 
+    @property
+    def is_costly(self) -> bool:
+        """Whether a row costs money or seconds. If so, the check tries few, and `ledger.memo` can keep each result."""
+        return False
+
     def scrubber(self) -> Callable[[pa.Array], pa.Array] | None:
         """For a stage that redacts: a function that masks the same values in any strings.
 

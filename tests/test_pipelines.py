@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from tokenizers import Tokenizer
 from warcio import WARCWriter
 
+from chat_server import ChatServer, completion
 from curate import (
     DomainBlocklistFilter,
     InstructionDataFormatter,
@@ -29,8 +30,9 @@ from curate import (
 )
 from curate.cli import main
 
-DEFINITIONS = sorted((Path(__file__).parents[1] / "pipelines").glob("*.py"))
-FINEWEB = DEFINITIONS[0].with_name("fineweb.py")
+GENERATE = Path(__file__).parents[1] / "pipelines" / "generate.py"
+FINEWEB = GENERATE.with_name("fineweb.py")
+DEFINITIONS = sorted(set(GENERATE.parent.glob("*.py")) - {GENERATE})
 # What each label in the sample is there to exercise.
 CAUGHT_BY = {
     "malformed": "InstructionDataFormatter",
@@ -90,6 +92,22 @@ def test_on_the_sample_exactly_the_planted_rows_are_dropped(definition, tmp_path
     _, kept, dropped = outcome(tmp_path)
     assert dropped == {origin: CAUGHT_BY[planted(row)] for origin, row in rows.items() if planted(row)}
     assert kept.keys() == rows.keys() - dropped.keys()
+
+
+def test_generated_replies_flow_on_into_filtering_and_dedup(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    long = "The tides follow the Moon, whose pull stretches the oceans into two bulges that pass each coast in a day."
+    replies = {"Tides?": long, "Why tides?": long, "Ice?": "Yes.", "Sky?": "Air scatters blue light more than it does"}
+    (tmp_path / "in.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in replies))
+    with ChatServer(lambda ask: completion(replies[ask.text], finish="length" if "Sky" in ask.text else "stop")) as s:
+        run(GENERATE, tmp_path / "out", "--input", tmp_path / "in.jsonl", "--set", f"url={s.url}", "--workers", 1)
+    written, _, dropped = outcome(tmp_path / "out")
+    stages = {line: stage for (_, line), stage in dropped.items()}
+    assert stages == {2: "TextDeduplicator", 3: "TextQualityFilter", 4: "Generate"}
+    [row] = written["train"]
+    tokenizer = Tokenizer.from_file(str(sample.TOKENIZER / "tokenizer.json"))
+    targets = [token for token, is_target in zip(row["input_ids"], row["loss_mask"], strict=True) if is_target]
+    assert tokenizer.decode(targets).strip() == long and row["generated_by"] == "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def test_fineweb_packs_the_articles_without_menus_or_addresses(tmp_path):

@@ -3,7 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import pyarrow as pa
@@ -13,6 +13,7 @@ from curate.engine.decide import Decided
 from curate.engine.shuffle import Shuffled
 from curate.io.source import Shard
 from curate.ledger import Ledger
+from curate.memo import Memo
 from curate.stage import CorpusStage, Stage
 from curate.values import concat
 
@@ -29,6 +30,7 @@ class Step:
     stage: Stage
     fingerprint: str = ""
     checked: bool = False
+    memo: Memo | None = None
 
     @property
     def redacts(self) -> bool:
@@ -44,6 +46,10 @@ def steps_of(stages: Sequence[Stage]) -> list[Step]:
         seen[name] += 1
         steps.append(Step(name if seen[name] == 1 else f"{name}_{seen[name]}", copy.copy(stage)))
     return steps
+
+
+def with_memo(steps: Sequence[Step], memo: Memo) -> list[Step]:
+    return [replace(step, memo=memo) if step.stage.is_costly else step for step in steps]
 
 
 @dataclass(frozen=True)
@@ -84,7 +90,10 @@ class Phase:
 
     def accounts(self) -> dict[str, Account]:
         names = [READ] * (self.opening is None) + [step.name for step in self.all_steps]
-        return {name: Account(name, self.redactors, self.reported) for name in names}
+        accounts = {name: Account(name, self.redactors, self.reported) for name in names}
+        for step in self.all_steps:
+            accounts[step.name].ledger.memo = step.memo
+        return accounts
 
     def flow(self, rows: Input, accounts: dict[str, Account]) -> Iterator[pa.RecordBatch]:
         """One batch out, perhaps empty, for each batch in. `batch_size` has no effect on these boundaries."""

@@ -18,6 +18,8 @@ from curate.values import concat
 
 # The larger sample is tried when a filter leaves nothing of the smaller one for the stages after it.
 SAMPLE_SIZES = (64, 1024)
+# A costly stage gets only this many, since the run may not want them: a sampler before it decides anew on all rows.
+COSTLY_SAMPLE = 4
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ def trials(steps: Sequence[Step], sample: pa.RecordBatch, purpose: Purpose) -> I
         for step in steps:
             if not len(sample):
                 return
+            if purpose == "check" and step.stage.is_costly:
+                sample = sample[:COSTLY_SAMPLE]
             scheduler = Scheduler(LocalExecutor(1), work)
             run = Run([replace(step, checked=False)], [MemoryShard(sample)], scheduler, purpose=purpose)
             after = concat(list(run.batches()) or [sample[:0]])

@@ -18,6 +18,7 @@ from typing import Any, Self
 from curate.errors import CurateError
 
 _RECORD = "task.json"
+MEMO = "curate-memo"
 _OURS = re.compile(r"(task|scratch)-[0-9a-f]{32}")
 
 
@@ -109,8 +110,16 @@ class WorkFolder:
         return [entry for entry in self.root.glob(f"{kind}-*") if _OURS.fullmatch(entry.name)]
 
 
-def remove_work(root: Path) -> None:
-    """All that runs wrote there, and the folder if nothing else is in it."""
+def remove_memo(root: Path) -> None:
+    with suppress(FileNotFoundError):
+        shutil.rmtree(root / MEMO)
+
+
+def remove_work(root: Path, heir: Path) -> None:
+    """All that runs wrote there, and the folder if nothing else is in it. The memo was paid for, so it moves."""
+    if (root / MEMO).is_dir():
+        shutil.copytree(root / MEMO, heir / MEMO, dirs_exist_ok=True)
+        remove_memo(root)
     WorkFolder(root).clear("scratch", "task")
     with suppress(OSError):
         root.rmdir()

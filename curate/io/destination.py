@@ -34,6 +34,10 @@ def location_of(out: str) -> str:
     return out.rstrip("/")
 
 
+def user_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "curate"
+
+
 class Destination:
     """A local folder, or one in an object store. Building one checks the settings, and touches nothing."""
 
@@ -51,8 +55,7 @@ class Destination:
 
     @property
     def cached_work_dir(self) -> Path:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        return cache / "curate" / "work" / hashlib.sha256(self.location.encode()).hexdigest()[:32]
+        return user_cache() / "work" / hashlib.sha256(self.location.encode()).hexdigest()[:32]
 
     def check(self, sample: pa.RecordBatch) -> None:
         """Refuse rows like these, from the last stage, if the format cannot hold them."""

@@ -160,6 +160,19 @@ class Model:
         known = (getattr(self.config.get_text_config(), "pad_token_id", None), self.tokenizer.pad_token_id, 0)
         return int(next(number for number in known if number is not None and number >= 0))
 
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Around any use of the network."""
+        torch = need("torch")
+        try:
+            with _busy, torch.inference_mode():
+                yield
+        except torch.OutOfMemoryError as error:
+            raise CurateError(
+                f"{self.name}: {self.device} ran out of memory. Lower batch_tokens, or use fewer workers "
+                "(on Ray, fewer tasks_per_gpu)."
+            ) from error
+
     def run(self, rows: Sequence[Any], forward: Callable[[Any, Any], Any], *, alone: bool = False) -> list[Any]:
         """One float32 NumPy array for each row of ids, in order, from batches of rows of like length.
 
@@ -174,15 +187,9 @@ class Model:
             mask = np.arange(lengths[places[0]]) < lengths[places, None]
             ids = np.full(mask.shape, self.pad_id, np.int64)
             ids[mask] = np.concatenate([rows[place] for place in places])
-            try:
-                with _busy, torch.inference_mode():
-                    tensors = (torch.from_numpy(array).to(self.device, torch.int64) for array in (ids, mask))
-                    values = forward(*tensors).float().cpu().numpy()
-            except torch.OutOfMemoryError as error:
-                raise CurateError(
-                    f"{self.name}: {self.device} ran out of memory. Lower batch_tokens, or use fewer workers "
-                    "(on Ray, fewer tasks_per_gpu)."
-                ) from error
+            with self.running():
+                tensors = (torch.from_numpy(array).to(self.device, torch.int64) for array in (ids, mask))
+                values = forward(*tensors).float().cpu().numpy()
             if not np.isfinite(values).all():
                 raise CurateError(f"{self.name} gave numbers that are not finite, in {self._dtype}.")
             for place, value in zip(places.tolist(), values, strict=True):

@@ -15,7 +15,8 @@ import pytest
 import curate
 import planted
 import tiny_models
-from curate import CurateError, Filter, Map, Pipeline, RayExecutor, TextDeduplicator, read
+from chat_server import ChatServer, echo
+from curate import CurateError, Endpoint, Filter, Generate, Map, Pipeline, RayExecutor, TextDeduplicator, read
 from curate.engine import memory
 from curate.engine.plan import phases_of, steps_of
 from curate.io import shards
@@ -89,6 +90,18 @@ def test_a_node_is_lost_mid_run_and_the_rows_are_the_local_ones(cluster, source,
     assert contents(tmp_path / "ray") == contents(tmp_path / "local")
     assert (tmp_path / "ray/manifest.json").read_text() == (tmp_path / "local/manifest.json").read_text()
     add_node(cluster, "second")
+
+
+@pytest.mark.slow
+def test_generation_resumes_row_by_row_within_one_bound_for_all_nodes(cluster, source, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    with ChatServer(lambda ask: (402, "No credit") if ask.number >= 100 else echo(ask), delay=0.005) as server:
+        pipeline = Pipeline(source, [Generate(Endpoint(server.url, "teacher", concurrency=2))])
+        with pytest.raises(CurateError, match="No credit"):
+            pipeline.run(tmp_path / "ray", executor=RayExecutor(cluster.address))
+        server.respond = echo
+        summary = pipeline.run(tmp_path / "ray", executor=RayExecutor(cluster.address))
+    assert summary.rows_kept == 600 and set(server.answered.values()) == {1} and server.peak <= 2
 
 
 @pytest.mark.slow

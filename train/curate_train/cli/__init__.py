@@ -11,6 +11,7 @@ from curate import __version__
 from curate.cli.terminal import printable
 from curate.errors import CurateError
 from curate_train.cli.commands import TRAINERS, chat, demo, trainer_command
+from curate_train.cli.generate import generate
 
 _OF_THE_EXTRA = {"jsonargparse", "safetensors", "torch", "transformers", "yaml"}
 
@@ -42,7 +43,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[*map(trainer_command, TRAINERS), chat, demo],
+    commands=[*map(trainer_command, TRAINERS), chat, demo, generate],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, message="curate-train %(version)s")

@@ -1,0 +1,104 @@
+"""What a stage has paid for, kept row by row, so that it outlasts a task that never finishes.
+
+Each key has a file of JSON lines, which only grows. It is locked while a worker adds to it, so no two pay for the same.
+"""
+
+import fcntl
+import json
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import IO, Any
+
+from curate.errors import InputError
+
+FORMAT_VERSION = 1
+
+
+class Entry:
+    """The records under one key."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        file.seek(0)
+        whole = _whole_lines(file.read())
+        if len(whole) < file.tell():
+            file.truncate(len(whole))
+        self.records = _records(whole, file.name)
+
+    def add(self, record: dict[str, Any]) -> None:
+        self._file.write(json.dumps({"format_version": FORMAT_VERSION, **record}).encode() + b"\n")
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        self.records.append(record)
+
+
+@dataclass(frozen=True)
+class Memo:
+    """Records that `folder` lacks are taken over from `earlier`. `check_running` raises once the run has ended."""
+
+    folder: Path
+    check_running: Callable[[], None]
+    earlier: Path | None = None
+
+    @contextmanager
+    def entry(self, key: str) -> Iterator[Entry]:
+        """`key` is a hash in hexadecimal."""
+        name = f"{key[:2]}/{key}.jsonl"
+        with self.lock(name) as file:
+            entry = Entry(file)
+            if not entry.records and self.earlier is not None and os.access(path := self.earlier / name, os.R_OK):
+                for record in _records(_whole_lines(path.read_bytes()), path):
+                    entry.add(record)
+            yield entry
+
+    @contextmanager
+    def lock(self, name: str) -> Iterator[IO[bytes]]:
+        """Wait until no thread, process or node holds this name. The system frees the lock of a killed process."""
+        self.check_running()
+        path = self.folder / name
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        path.parent.mkdir(exist_ok=True)
+        with path.open("a+b") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX)
+            except OSError:
+                _warn_unlocked(self.folder)
+            try:
+                yield file
+            finally:
+                with suppress(OSError):  # Closing is not enough if a process was forked meanwhile.
+                    fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def _whole_lines(data: bytes) -> bytes:
+    """A kill can leave half a line."""
+    return data[: data.rfind(b"\n") + 1]
+
+
+def _records(data: bytes, path: object) -> list[dict[str, Any]]:
+    records = []
+    for number, line in enumerate(data.splitlines(), 1):
+        try:
+            record = json.loads(line)
+            version = record.pop("format_version")
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise InputError(f"{path}, line {number}: is damaged. Delete the file, and its row is redone.") from None
+        if version != FORMAT_VERSION:
+            raise InputError(
+                f"{path}, line {number}: has format version {version!r}, and this curate reads {FORMAT_VERSION}. "
+                "Upgrade curate."
+            )
+        records.append(record)
+    return records
+
+
+@cache
+def _warn_unlocked(folder: Path) -> None:
+    logging.getLogger("curate").warning(
+        "Files in %s cannot be locked, so a limit on concurrency holds for each worker, not for all together.", folder
+    )
