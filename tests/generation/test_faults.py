@@ -6,7 +6,6 @@ import pickle
 import socket
 import threading
 import traceback
-from itertools import repeat
 from types import SimpleNamespace
 from urllib.parse import quote
 
@@ -98,7 +97,7 @@ def test_a_passing_fault_is_retried_and_a_lasting_one_stops_or_drops(server, fau
 @pytest.mark.parametrize("trickles", [False, True])
 def test_a_request_that_never_ends_times_out(server, trickles):
     over = threading.Event()
-    blanks = (" " for _ in repeat(None) if not over.wait(0.01))
+    blanks = (" " for _ in iter(lambda: over.wait(0.01), True))
     server.respond = lambda ask: (200, blanks) if trickles else over.wait(60) and None
     with pytest.raises(CurateError, match=r"no answer within 0\.2 s"):
         collected(server, ["a"], timeout=0.2, retries=0)

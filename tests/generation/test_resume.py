@@ -50,6 +50,23 @@ def test_after_a_kill_only_the_requests_in_flight_are_repeated(server, prompts, 
     assert replies(tmp_path / "out") == replies(tmp_path / "unbroken")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [1, 2])
+def test_ctrl_c_keeps_the_replies_in_flight_and_asks_no_more(server, tmp_path, workers):
+    source = write_jsonl(tmp_path / "in.jsonl", [{"prompt": f"p{n}", "pad": "x" * 20_000} for n in range(300)])
+    script = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); from curate import *\n"
+    script += f"stage = Generate(Endpoint({server.url!r}, 'teacher', concurrency=2))\n"
+    script += f"Pipeline(read({str(source)!r}), [stage]).run({str(tmp_path / 'out')!r}, workers={workers})"
+    server.delay = 0.2
+    with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.DEVNULL) as child:
+        wait_for(lambda: len(server.asks) >= 10)
+        child.send_signal(signal.SIGINT)
+    assert len(server.asks) < 60
+    server.delay = 0
+    pipeline(server, read(source)).run(tmp_path / "out", workers=1)
+    assert len(server.asks) == 300
+
+
 @pytest.mark.parametrize("scorer", [None, pytest.param(lambda completion: 1, marks=pytest.mark.slow)])
 def test_threads_and_processes_share_one_bound_and_one_reply_to_a_prompt(server, tmp_path, monkeypatch, scorer):
     monkeypatch.setattr(shards, "MIN_SHARD_BYTES", 1 << 10)
