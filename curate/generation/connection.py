@@ -54,12 +54,13 @@ class Connection:
 
     def __init__(self, endpoint: Endpoint, max_new_tokens: int) -> None:
         self._endpoint, self._max_new_tokens = endpoint, max_new_tokens
+        url = urlsplit(endpoint.url)
         self._http = httpx2.Client(
             timeout=endpoint.timeout,
             follow_redirects=False,
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=endpoint.concurrency),
-            # A proxy would look for these on its own machine.
-            trust_env=urlsplit(endpoint.url).hostname not in ("localhost", "127.0.0.1", "::1"),
+            # A proxy would look for these on its own machine. For https, the environment also names certificates.
+            trust_env=url.scheme == "https" or url.hostname not in ("localhost", "127.0.0.1", "::1"),
         )
         self._paused_until, self._pausing = 0.0, threading.Lock()
         for log in _LIBRARY_LOGS:

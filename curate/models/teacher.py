@@ -159,9 +159,14 @@ class LocalTeacher:
         has_stopped = tokens[-1] in self._stops
         tokens = tokens[:-1] if has_stopped else tokens
         text = self._model.encoder.decode(tokens, skip_special_tokens=False)
-        names = [re.escape(str(tool.get("function", tool).get("name"))) for tool in prompt.tools or ()]
-        if names and re.search(rf"""(?:name["']\s*:\s*["']|<function=)(?:{"|".join(names)})\b""", text):
+        if calls_tool(text, prompt.tools or []):
             return {"reason": "unparsed_tool_call", "problem": "only a server turns a call into tool_calls"}
         if stray := [token for token in tokens if token in self._controls]:
             return {"reason": "malformed_reply", "problem": f"it holds {self._model.encoder.id_to_token(stray[0])}"}
         return {"message": {"role": "assistant", "content": text}, "truncated": not has_stopped}
+
+
+def calls_tool(text: str, tools: list[dict[str, Any]]) -> bool:
+    """Each family of models writes calls in its own way, which would be stored as if it were prose."""
+    names = [tool["function"].get("name") for tool in tools if isinstance(tool.get("function"), dict)]
+    return any(name in names for name in re.findall(r"""(?:name["']\s*:\s*["']|<function=)([\w.-]+)""", text))

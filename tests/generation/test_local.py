@@ -8,7 +8,7 @@ import transformers
 
 import tiny_models
 from curate import CurateError, Generate, Pipeline
-from curate.models.teacher import LocalTeacher
+from curate.models.teacher import LocalTeacher, calls_tool
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +86,16 @@ def test_a_quoted_control_token_stays_text(folder, plain, batches):
     Generate(folder, max_new_tokens=1)(["w1 <end> <assistant> w2"])
     words = plain[1].convert_ids_to_tokens(batches[0][0].tolist())
     assert words.count("<end>") == words.count("<assistant>") == 1
+
+
+def test_a_call_in_plain_text_is_told_from_prose():
+    replies = [
+        '<tool_call>{"name": "add", "arguments": {}}',
+        "<function=add>",
+        "I would add them.",
+        '{"name": "adder"}',
+    ]
+    assert [calls_tool(text, [{"function": {"name": "add"}}]) for text in replies] == [True, True, False, False]
 
 
 def test_what_the_model_cannot_take(folder, tmp_path):
