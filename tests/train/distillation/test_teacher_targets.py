@@ -117,6 +117,27 @@ def test_conversations_keep_their_targets_through_a_split_and_truncated_packs(ta
     assert distil(llm(vocab_size=teacher.config.vocab_size)).train(tmp_path).evaluations[-1]["eval_kl"] > 0
 
 
+def test_a_run_that_breaks_off_keeps_its_finished_tasks(saved, tmp_path, monkeypatch):
+    run, tokens, rows = TeacherTargets._run, [], counting(40)
+
+    def counted(stage, teacher, ids, *others):
+        if len(tokens) == fails_at:
+            raise KeyboardInterrupt
+        tokens.append(len(ids))
+        return run(stage, teacher, ids, *others)
+
+    monkeypatch.setattr(TeacherTargets, "_run", counted)
+    pipeline, fails_at = Pipeline(rows, [TeacherTargets(saved, top_k=3, task_tokens=200, **EXACT)]), 3
+    with pytest.raises(KeyboardInterrupt):
+        pipeline.run(tmp_path / "out", workers=1, summary=False)
+    fails_at = None
+    pipeline.run(tmp_path / "out", workers=1, summary=False)
+    assert len(tokens) > 3 and sum(tokens) == sum(len(row["input_ids"]) for row in rows)
+    pipeline.run(tmp_path / "unbroken", workers=2, summary=False)
+    ours, theirs = (pq.read_table(tmp_path / name / "data/train") for name in ("out", "unbroken"))
+    assert ours.equals(theirs) and ours["input_ids"].to_pylist() == [row["input_ids"] for row in rows]
+
+
 def test_the_teacher_may_be_an_adapter(saved, tmp_path):
     teacher = with_lora(load_model(saved, dtype="float32"))
     teacher.save_adapters(tmp_path)

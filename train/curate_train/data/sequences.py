@@ -38,7 +38,7 @@ class Lists(NamedTuple):
 def sequences_of(rows: pa.RecordBatch, max_length: int | None) -> Sequences:
     if not len(rows):
         return Sequences(np.zeros(0, np.int64), np.zeros(0, bool), np.zeros(0, np.int64), ())
-    ids = _ids(rows)
+    ids = ids_of(rows)
     lengths, counts = _cut(rows, ids.lengths)
     origins = origins_of(rows, counts)
     tokens, real = ids.values.astype(np.int64), _per_token(rows, "attention_mask", ids)
@@ -91,7 +91,7 @@ def lists_of(rows: pa.RecordBatch, name: str) -> Lists | None:
     return Lists(to_numpy(values) if len(values) else np.zeros(0, np.int64), np.diff(offsets), present)
 
 
-def _ids(rows: pa.RecordBatch) -> Lists:
+def ids_of(rows: pa.RecordBatch) -> Lists:
     ids = lists_of(rows, IDS)
     if ids is not None and ids.present.all():
         return ids

@@ -53,7 +53,7 @@ class _Sequence:
         return self.ids[: starts[-1]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class OwnReplies:
     """`limit` is the most tokens in a sequence: a reply ends there."""
 
@@ -64,9 +64,8 @@ class OwnReplies:
     fraction: float
     limit: int | None
 
-    @property
-    def fingerprint(self) -> str:
-        return self.feed.fingerprint
+    def __post_init__(self) -> None:
+        self.fingerprint = self.feed.fingerprint
 
     def total_steps(self, num_epochs: int) -> int:
         return self.feed.total_steps(num_epochs)
@@ -139,7 +138,8 @@ class OwnReplies:
 
 
 def _as_rows(sequences: list[_Sequence]) -> pa.RecordBatch:
-    rows = [(each.ids, each.mask, each.is_sampled, *each.origin.rsplit(":", 1)) for each in sequences]
-    return pa.RecordBatch.from_pylist(
-        [dict(zip(_SCHEMA.names, (*row[:-1], int(row[-1])), strict=True)) for row in rows], _SCHEMA
-    )
+    rows = []
+    for each in sequences:
+        source, _, line = each.origin.rpartition(":")
+        rows.append(dict(zip(_SCHEMA.names, (each.ids, each.mask, each.is_sampled, source, int(line)), strict=True)))
+    return pa.RecordBatch.from_pylist(rows, _SCHEMA)

@@ -1,25 +1,33 @@
-"""The stage that runs a teacher once, and stores its predictions beside the tokens."""
+"""The stage that runs a teacher once, and stores its predictions beside the tokens.
+
+It is a corpus stage only to cut the rows into small tasks. A shard of the input would take the teacher hours, its
+targets would not fit in memory, and a kill would lose them all.
+"""
 
 from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, get_args
 
+import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
 from transformers.utils import logging
 
-from curate.buffers import list_parts, offsets_of
+from curate.buffers import constant, list_parts, offsets_of, to_arrow
+from curate.deciders.windows import LENGTH, windows
+from curate.engine.corpus import Corpus, Verdicts
+from curate.engine.shuffle import table_of
 from curate.errors import CurateError, SchemaError, SettingError
 from curate.ledger import Ledger
 from curate.models import loading
 from curate.models.loading import ModelName, check_model_settings
 from curate.models.surprise import spans_of
-from curate.schema import TEACHER_TARGETS, require_columns, reserved_last, vocabulary_of, with_column
+from curate.schema import SPLIT, TEACHER_TARGETS, require_columns, reserved_last, vocabulary_of, with_column
 from curate.settings import check_choice, check_number, check_positive, refuse
-from curate.stage import Stage
-from curate_train.data.sequences import IDS, Sequences, sequences_of
+from curate.stage import GROUP, ROW, CorpusStage
+from curate_train.data.sequences import IDS, Sequences, ids_of, sequences_of
 from curate_train.distillation.stored import TopTargets, to_column, top_targets
 from curate_train.forward.frozen import frozen
 from curate_train.forward.inner import InnerModel
@@ -45,11 +53,11 @@ class _Teacher(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TeacherTargets(Stage):
+class TeacherTargets(CorpusStage):
     """Add `teacher_targets`: for each target, the `top_k` likeliest tokens of `model` at `temperature`, and the rest.
 
     A sequence of more than `window` tokens is read in sliding windows. By default that is the model's positions, up to
-    8,192.
+    8,192. Each task has about `task_tokens`, and is kept once it is done.
     """
 
     model: ModelName
@@ -60,10 +68,11 @@ class TeacherTargets(Stage):
     device: str = "auto"
     precision: Precision = "auto"
     batch_tokens: int | None = None
+    task_tokens: int = 1 << 17
 
     def __post_init__(self) -> None:
         check_model_settings(self)
-        check_number(self, "top_k", low=1, whole=True)
+        check_number(self, "top_k", "task_tokens", low=1, whole=True)
         check_positive(self, "temperature")
         check_number(self, "window", low=2, whole=True, optional=True)
         check_choice(self, "precision", get_args(Precision))
@@ -74,7 +83,7 @@ class TeacherTargets(Stage):
         return False
 
     @property
-    def wants_gpu(self) -> bool:
+    def applies_on_gpu(self) -> bool:
         return self.device != "cpu"
 
     def facts(self) -> dict[str, Any]:
@@ -110,13 +119,25 @@ class TeacherTargets(Stage):
                 f"than that of {self.model} ({len(tokenizer):,}). Teacher, student and Tokenize need the same one."
             )
 
-    def process(self, batch: pa.RecordBatch, ledger: Ledger) -> pa.RecordBatch:
+    def keys(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        # As one split, so that the rows keep their order.
+        lengths, splits = ids_of(batch).lengths, constant("all", len(batch)).dictionary_encode()
+        return pa.RecordBatch.from_pydict({LENGTH: to_arrow(lengths), SPLIT: splits})
+
+    def decide(self, corpus: Corpus) -> pa.RecordBatch | Verdicts:
+        if corpus.purpose == "check":  # The later stages need only the column's type.
+            return table_of(**{ROW: np.arange(corpus.num_rows)})
+        return windows(corpus, self.task_tokens)
+
+    def apply(self, batch: pa.RecordBatch, verdicts: pa.RecordBatch, ledger: Ledger) -> pa.RecordBatch:
         sequences, offsets = sequences_of(batch, None), list_parts(batch.column(IDS))[1]
         if offsets[-1] != len(sequences.ids):
             raise SchemaError(f"{sequences.origins[0]}, or soon after: TeacherTargets needs rows without padding.")
+        if GROUP not in verdicts.schema.names:
+            sequences.targets[:] = False
         if int(sequences.targets.sum()) * self.top_k >= 2**31:
             raise SettingError(
-                f"TeacherTargets: top_k={self.top_k:,} is too much for a batch. Lower it, or batch_size."
+                f"TeacherTargets: top_k={self.top_k:,} is too much for a task. Lower it, or task_tokens."
             )
         with loading._busy:
             teacher = self._teacher
@@ -130,21 +151,21 @@ class TeacherTargets(Stage):
     def _predict(self, teacher: _Teacher, sequences: Sequences) -> TopTargets:
         model, ids, is_target = teacher.model, torch.from_numpy(sequences.ids), torch.from_numpy(sequences.targets)
         # Each window's origin, start, first predicted token and end.
-        windows = [
-            (origin, *(begin + place for place in span))
+        spans: list[tuple[str, int, int, int]] = [
+            (origin, begin + start, begin + first, begin + stop)
             for origin, begin, length in zip(
                 sequences.origins, offsets_of(sequences.lengths).tolist(), sequences.lengths.tolist(), strict=False
             )
-            for span in spans_of(length, teacher.window)
-            if sequences.targets[begin + span[1] : begin + span[2]].any()
+            for start, first, stop in spans_of(length, teacher.window)
+            if sequences.targets[begin + first : begin + stop].any()
         ]
-        lengths = [stop - start for _, start, _, stop in windows]
+        lengths = [stop - start for _, start, _, stop in spans]
         usual = CPU_PASS_TOKENS if model.device.type == "cpu" else loading.GPU_BATCH_TOKENS
         count, done = int(is_target.sum()), 0
         shapes = (((count, self.top_k), torch.int32), ((count, self.top_k + 1), torch.float16))
         found = TopTargets(*(torch.empty(shape, dtype=dtype) for shape, dtype in shapes))
         for span in spans_within(lengths, self.batch_tokens or usual):
-            own = windows[span]
+            own = spans[span]
             tokens = torch.cat([ids[start:stop] for _, start, _, stop in own])
             wanted = [is_target[start:stop] & (torch.arange(start, stop) >= first) for _, start, first, stop in own]
             model.check_ids(tokens, lengths[span], [origin for origin, *_ in own])

@@ -55,7 +55,7 @@ def from_rows(rows: pa.RecordBatch, batch: PaddingFreeBatch, temperature: float,
     is_target = batch.loss_mask[0].numpy()
     places = np.flatnonzero(is_target)
 
-    def origin(wrong: NDArray[np.bool_]) -> str:
+    def origin(wrong: Any) -> str:
         return batch.origins[bisect_right(list(accumulate(batch.seq_lens)), int(places[wrong.argmax()]))]
 
     items = _items(rows, len(is_target)).filter(to_arrow(is_target))

@@ -79,7 +79,7 @@ class InnerModel(PackedModel):
         rows = Inside(states.flatten(0, 1), [seen[at].flatten(0, 1) for at in features], [glances[at] for at in maps])
         empty = [each._replace(query=_like(each.query), key=_like(each.key)) for each in rows.glances]
         self._found = Inside(_like(rows.states), [*map(_like, rows.features)], empty)
-        return torch.cat([part.flatten(1) for part in _flattened(rows)], 1).unflatten(0, states.shape[:2])
+        return torch.cat([part.flatten(1) for part in _flattened(rows)], 1).view(*states.shape[:2], -1)
 
     def block_logits(self, states: Tensor) -> Tensor:
         return self.logits(filled(states))[: len(states)]
@@ -108,7 +108,7 @@ def _like(rows: Tensor) -> Tensor:
 def attention_maps(glance: Glance, start: int, queries: Tensor, stop: int) -> Tensor:
     """[heads, queries, keys], for those tokens of a sequence, over its tokens from `start` to `stop`."""
     query, key = glance.query[queries].transpose(0, 1), glance.key[start:stop].transpose(0, 1)
-    scores = (query.unflatten(0, (len(key), -1)) @ key[:, None].mT).flatten(0, 1).float() * glance.scale
+    scores: Tensor = (query.unflatten(0, (len(key), -1)) @ key[:, None].mT).flatten(0, 1).float() * glance.scale
     if glance.softcap:
         scores = glance.softcap * torch.tanh(scores / glance.softcap)
     back = queries[:, None] - torch.arange(start, stop, device=queries.device)

@@ -211,6 +211,6 @@ class DistillationTrainer(Trainer[DistillationConfig]):
             top_p=config.top_p,
             stop_ids=own_stops(self.model, templates_of(feed)) if config.stop_ids is None else config.stop_ids,
         )
-        limits = (config.max_seq_length, self._student.max_positions, self._teacher and self._teacher.max_positions)
+        limits = (config.max_seq_length, *(each.max_positions for each in (self._student, self._teacher) if each))
         limit = min(filter(None, limits), default=None)
         return OwnReplies(feed, self._student, self._rollouts, sampling, config.on_policy_fraction, limit)
