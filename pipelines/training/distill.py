@@ -1,6 +1,6 @@
 """Instruction files to a teacher's stored targets, and from those to a student's adapter.
 
-python pipelines/training/distil.py "raw/*.jsonl" --out out/distilled
+python pipelines/training/distill.py "raw/*.jsonl" --out out/distilled
 """
 
 from pathlib import Path
