@@ -60,8 +60,8 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--rows", type=int, default=120)
-    parser.add_argument("--held-out", type=int, default=40)
+    parser.add_argument("--rows", type=int, default=80)
+    parser.add_argument("--held-out", type=int, default=30)
     parser.add_argument("--top-k", type=int, default=32)
     parser.add_argument("--temperatures", type=float, nargs="+", default=[1.0, 4.0])
     options = parser.parse_args()

@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch.nn.functional import cross_entropy
 
-from curate_train import LoraConfig, PeftModel, SFTConfig, SFTTrainingPipeline
+from curate_train import Callback, LoraConfig, PeftModel, SFTConfig, SFTTrainingPipeline
 
 VOCAB = 64
 _SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -94,6 +94,15 @@ def plain_loss(model, rows):
         ids, mask = (torch.tensor(row[name][1:], device=logits.device) for name in ("input_ids", "loss_mask"))
         terms.append(cross_entropy(logits, ids, reduction="none")[mask])
     return torch.cat(terms).mean()
+
+
+class StopAt(Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, run, record):
+        if run.step == self.step:
+            run.stop()
 
 
 def sft(model, callbacks=(), optimizer=None, tokenizer=None, **settings):

@@ -13,7 +13,6 @@ from curate.errors import SettingError
 from curate_train import (
     AdaLoraConfig,
     AdapterConfig,
-    Callback,
     DoraConfig,
     DyLoraConfig,
     IA3Config,
@@ -23,7 +22,7 @@ from curate_train import (
     PeftModel,
     VeraConfig,
 )
-from tiny_llms import assert_identical, counting, disturbed, llm, logits_alone, sft, trainable, weights
+from tiny_llms import StopAt, assert_identical, counting, disturbed, llm, logits_alone, sft, trainable, weights
 
 IDS = list(range(1, 13))
 METHODS = {
@@ -38,15 +37,6 @@ METHODS = {
     "dylora": lambda **more: DyLoraConfig(max_r=4, **more),
 }
 each_method = pytest.mark.parametrize("make", METHODS.values(), ids=METHODS)
-
-
-class StopAt(Callback):
-    def __init__(self, step):
-        self.step = step
-
-    def on_step_end(self, run, record):
-        if run.step == self.step:
-            run.stop()
 
 
 @pytest.fixture(scope="module")

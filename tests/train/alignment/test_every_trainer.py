@@ -7,7 +7,6 @@ import torch
 from torch.testing import assert_close
 
 from curate.errors import SettingError
-from curate_train import Callback
 from tiny_alignment import (
     ONLINE,
     PREFERENCE,
@@ -21,7 +20,7 @@ from tiny_alignment import (
     trainer,
     unpaired,
 )
-from tiny_llms import assert_identical, disturbed, llm, trainable, weights, with_lora
+from tiny_llms import StopAt, assert_identical, disturbed, llm, trainable, weights, with_lora
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 EVERY = [*PREFERENCE, *ONLINE]
@@ -83,15 +82,6 @@ def test_one_batch_of_eight_equals_eight_of_one(name):
     assert_close(*(weights(run.model) for run in runs), atol=2e-5, rtol=0)
     assert_close(*([record["loss"] for record in run.history] for run in runs), atol=1e-4, rtol=1e-4)
     assert all(record["grad_norm"] > 0.01 for record in runs[0].history)
-
-
-class StopAt(Callback):
-    def __init__(self, step):
-        self.step = step
-
-    def on_step_end(self, run, record):
-        if run.step == self.step:
-            run.stop()
 
 
 @pytest.mark.parametrize("name", EVERY)

@@ -65,3 +65,8 @@ def test_domain_pretraining(script, tmp_path, base):
     said = script("domain_pretraining", sample.FORUM, sample.WEB, "--max_length", 64)
     assert "Held-out domain loss" in said and "Held-out general loss" in said
     assert not torch.equal(logits(load_model(tmp_path / "out/adapter")), logits(load_model(base)))
+
+
+def test_distill(script, tmp_path, base):
+    said = script("distill", sample.INSTRUCT, "--teacher", base, "--max_length", 512)
+    assert "Held-out KL: 0.000 before" in said and load_model(tmp_path / "out/adapter").peft_config

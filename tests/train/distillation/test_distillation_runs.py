@@ -7,7 +7,7 @@ import torch
 
 from curate import CurateError, SequencePacker
 from curate_train import Callback, Completion, DistillationConfig, DistillationTrainer
-from tiny_llms import assert_identical, counting, gradients, llm, sft, weights, with_lora
+from tiny_llms import StopAt, assert_identical, counting, gradients, llm, sft, weights, with_lora
 from tiny_teaching import distil, one_step, plain_parts, teacher_of
 
 pytestmark = pytest.mark.usefixtures("no_reports")
@@ -120,11 +120,6 @@ def test_each_epoch_draws_anew_and_a_reply_ends_at_the_length_limit():
 
 @pytest.mark.parametrize("adapted", [False, True])
 def test_a_resumed_run_has_the_same_student_and_projections(tmp_path, adapted):
-    class Stop(Callback):
-        def on_step_end(self, run, record):
-            if run.step == 3:
-                run.stop()
-
     def run(folder, callbacks=(), teacher=None):
         student = with_lora(llm()) if adapted else llm()
         settings = {"feature_loss_weight": 1, "on_policy_fraction": 0.5, "max_new_tokens": 3, "num_epochs": 2}
@@ -132,7 +127,7 @@ def test_a_resumed_run_has_the_same_student_and_projections(tmp_path, adapted):
         trainer.train(counting(10))
         return weights(torch.nn.ModuleList([student, trainer.projections]))
 
-    run(tmp_path / "a", [Stop()])
+    run(tmp_path / "a", [StopAt(3)])
     with pytest.raises(CurateError, match="hash of the teacher's weights"):
         run(tmp_path / "a", teacher=teacher_of(num_hidden_layers=4))
     assert_identical(run(tmp_path / "a"), run(tmp_path / "b"))

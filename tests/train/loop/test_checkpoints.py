@@ -10,7 +10,7 @@ from torch import nn
 from curate.errors import CurateError, InputError, SettingError
 from curate_train import Callback, CheckpointManager
 from curate_train.loop import storage
-from tiny_llms import assert_identical, counting, llm, sft, weights, with_lora
+from tiny_llms import StopAt, assert_identical, counting, llm, sft, weights, with_lora
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 ROWS = counting(10)
@@ -133,15 +133,6 @@ def test_the_first_format_is_still_read(tmp_path):
     index.write_text(json.dumps(json.loads(index.read_text()) | {"format_version": 99}))
     with pytest.raises(InputError, match="newer version"):
         manager.restore(model)
-
-
-class StopAt(Callback):
-    def __init__(self, step):
-        self.step = step
-
-    def on_step_end(self, run, record):
-        if run.step == self.step:
-            run.stop()
 
 
 def adapted(seed=0, **settings):

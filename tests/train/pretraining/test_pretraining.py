@@ -11,7 +11,6 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from curate import CurateError, Pipeline, SequencePacker, StratifiedSplitter, Tokenize, read
 from curate_train import (
-    Callback,
     ContinuedPretrainingWorkflow,
     CurriculumIterator,
     LengthBucketingIterator,
@@ -25,7 +24,7 @@ from curate_train.loop import ranks
 from curate_train.objectives.next_token import NextToken
 from curate_train.reporting.plot import draw_curves
 from curate_train.reporting.progress import status
-from tiny_llms import assert_identical, llm, plain_loss, weights
+from tiny_llms import StopAt, assert_identical, llm, plain_loss, weights
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 
@@ -177,15 +176,6 @@ def test_a_model_forgets_without_the_mix_and_less_with_it():
         }
     assert changes[1]["general"] > 0.5 and changes[0.7]["general"] < changes[1]["general"] / 2
     assert changes[1]["domain"] < -0.5 and changes[0.7]["domain"] < -0.5
-
-
-class StopAt(Callback):
-    def __init__(self, step):
-        self.step = step
-
-    def on_step_end(self, run, record):
-        if run.step == self.step:
-            run.stop()
 
 
 @pytest.mark.parametrize("peft", [None, LoraConfig(r=2)])

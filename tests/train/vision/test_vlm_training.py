@@ -15,7 +15,7 @@ from curate_train import (
     load_model,
     save_model,
 )
-from tiny_llms import assert_identical, gradients, llm, trainable, weights, with_lora
+from tiny_llms import StopAt, assert_identical, gradients, llm, trainable, weights, with_lora
 from tiny_vlms import (
     SPECIAL,
     WORDS,
@@ -147,15 +147,6 @@ def test_one_batch_of_eight_equals_eight_of_one(part):
     runs = [run.train(mixed_rows() + questions(7)) for run in runs]
     assert_close(*(weights(run.model) for run in runs), atol=2e-5, rtol=0)
     assert all(record["grad_norm"] > 0.01 for record in runs[0].history)
-
-
-class StopAt(Callback):
-    def __init__(self, step):
-        self.step = step
-
-    def on_step_end(self, run, record):
-        if run.step == self.step:
-            run.stop()
 
 
 @pytest.mark.parametrize("part", ["all-linear", "text"])

@@ -21,6 +21,7 @@ TRAINERS = {
         "Go on pretraining on a domain's data, with general data mixed in.",
         ("general",),
     ),
+    "distill": Training("DistillationTrainer", "Learn from a teacher, or from its stored targets.", ("teacher",)),
     "dpo": Training("DPOTrainer", "Learn from preference pairs.", _ANCHORED),
     "kto": Training("KTOTrainer", "Learn from single replies that are labelled good or bad.", _ANCHORED),
     "orpo": Training("ORPOTrainer", "Fine-tune and learn from preference pairs at once."),

@@ -1,4 +1,4 @@
-"""The flags for what an alignment trainer takes beside its model: a reference, a reward and a value model."""
+"""The flags for what a trainer takes beside its model: a reference, a teacher, a reward and a value model."""
 
 import runpy
 from collections.abc import Callable, Mapping
@@ -31,6 +31,20 @@ class ReferenceFlags:
 
     def keywords(self, load: Load) -> dict[str, Any]:
         return {} if self.reference is None else {"reference": load(self.reference)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TeacherFlags:
+    """The model to learn from.
+
+    Args:
+        teacher: A hub name or a folder. Without one, the data must come from `teacher-targets`.
+    """
+
+    teacher: str | None = None
+
+    def keywords(self, load: Load) -> dict[str, Any]:
+        return {} if self.teacher is None else {"teacher": load(self.teacher)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,6 +131,7 @@ FLAGS: dict[str, tuple[Any, str | None]] = {
     "general": (GeneralFlags, None),
     "reference": (ReferenceFlags, None),
     "reward": (RewardFlags, "reward"),
+    "teacher": (TeacherFlags, None),
     "text_reward": (TextRewardFlags, "text_reward"),
     "value_model": (CriticFlags, None),
 }

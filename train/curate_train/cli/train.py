@@ -128,7 +128,7 @@ def show_summary(run: TrainingRun, out: Path) -> None:
     lines += describe_mix(run.history)
     sets = losses_by_set(run.evaluations[-1]) if run.evaluations else {}
     losses = {f"loss_{name}": f"loss on the {name} data" for name in sets}
-    for name in ("loss", *losses, "accuracy", "reward"):
+    for name in ("loss", *losses, "kl", "accuracy", "reward"):
         if found := [(e[key], e["step"]) for e in run.evaluations if e.get(key := f"eval_{name}") is not None]:
             ends = (f"{value:.4f} at step {step}" for value, step in [found[0], found[-1]][: len(found)])
             lines.append(f"Held-out {losses.get(name, name)}: {', '.join(ends)}.")
