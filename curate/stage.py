@@ -105,6 +105,11 @@ class CorpusStage(Stage):
         """Carry out the verdicts on these rows. Here `_row` counts from the start of the batch."""
 
     @property
+    def applies_on_gpu(self) -> bool:
+        """As `wants_gpu`, for `apply`."""
+        return False
+
+    @property
     def class_columns(self) -> tuple[str, ...]:
         """Those whose classes the report counts, split by split, after this stage. By default its setting `by`."""
         by = getattr(self, "by", None)

@@ -85,7 +85,9 @@ class Phase:
 
     @property
     def wants_gpu(self) -> bool:
-        """The opening stage has run its model by now. A redactor runs its own on the drops of every phase."""
+        """A redactor runs its model on the drops of every phase."""
+        if self.opening is not None and getattr(self.opening.stage, "applies_on_gpu", False):
+            return True
         return any(stage.wants_gpu for stage in (*(step.stage for step in self.steps), *self.redactors))
 
     def accounts(self) -> dict[str, Account]:
