@@ -13,6 +13,7 @@ import pyarrow as pa
 import pytest
 
 import curate
+import curate_train
 import planted
 import tiny_models
 from chat_server import ChatServer, echo
@@ -243,6 +244,16 @@ def test_model_stages_give_the_local_rows(cluster, tmp_path):
     assert counts["PiiRedactor"].counts["person"] and counts["PiiRedactor"].rows_out > 50
 
 
+@pytest.mark.slow
+def test_a_teachers_targets_are_the_local_ones(cluster, tmp_path):
+    from tiny_llms import counting, llm
+
+    llm().save_pretrained(tmp_path / "teacher")
+    stage = curate_train.TeacherTargets(tmp_path / "teacher", top_k=4, task_tokens=300, precision="fp32")
+    counts = on_both(cluster, Pipeline(counting(40), [stage, curate.SequencePacker(64)]), tmp_path)
+    assert counts["TeacherTargets"].counts["targets"] == sum(sum(row["loss_mask"]) for row in counting(40))
+
+
 def where(name):
     def note(row):
         import ray
@@ -280,5 +291,6 @@ def test_which_phases_want_a_gpu():
     assert wanted(curate.Shuffler(), curate.PiiRedactor(model="names", annotate=True)) == [False, True]
     assert wanted(curate.Shuffler(), curate.PiiRedactor(model="names")) == [True, True]
     assert wanted(curate.PiiRedactor(model="names", device="cpu")) == [False]
+    assert wanted(curate_train.TeacherTargets("teacher"), curate.SequencePacker()) == [False, True, False]
     with pytest.raises(CurateError, match="tasks_per_gpu"):
         RayExecutor("127.0.0.1:1", tasks_per_gpu=0)

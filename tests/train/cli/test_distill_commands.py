@@ -42,7 +42,7 @@ def test_targets_are_stored_with_their_splits_and_serve_only_their_temperature(c
     cli(*store, "--top-k", 8, "--workers", 1)
     ours, theirs = (json.loads(Path(folder, "manifest.json").read_text()) for folder in ("taught", packs))
     assert ours["counts"]["splits"] == theirs["counts"]["splits"]
-    before, after = held_out_kl(cli("distill", "--model", base, "--data", "taught", *USUAL))
+    before, after = held_out_kl(cli("distill", "--model", base, "--data", "taught", "--method", "full", *USUAL))
     assert after < before
     assert "stored at temperature 1" in cli("distill", "--model", base, "--data", "taught", "--out", "b", code=1).output
     assert "There is no teacher" in cli("distill", "--model", base, "--data", packs, "--out", "c", code=1).output
