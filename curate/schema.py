@@ -25,7 +25,8 @@ LOSS_MASK = pa.list_(pa.bool_())
 # Field metadata on a `text` column that is a rendering of the row's messages.
 RENDERED = {b"curate.rendered": b"true"}
 
-_VOCABULARY = b"curate.vocabulary"
+# Field metadata on `input_ids`. Rows that disagree on one of these give it the value `_SEVERAL`.
+_VOCABULARY, _TEMPLATE, _SEVERAL = b"curate.vocabulary", b"curate.chat_template", b"several"
 _MESSAGE_FIELD_ORDER = ("role", "from", "content", "value")
 
 
@@ -63,12 +64,23 @@ def message_field_order(names: Iterable[str]) -> list[str]:
 
 def vocabulary_note(facts: Mapping[str, Any]) -> dict[bytes, str]:
     """Field metadata for `input_ids`, with which later stages and pipelines can tell whose ids they are."""
-    return {_VOCABULARY: json.dumps({name: facts[name] for name in ("vocabulary_sha256", "vocab_size")})}
+    note = {_VOCABULARY: json.dumps({name: facts[name] for name in ("vocabulary_sha256", "vocab_size")})}
+    return note | ({_TEMPLATE: facts["chat_template"]} if facts.get("chat_template") else {})
 
 
-def vocabulary_of(schema: pa.Schema) -> dict[str, Any] | None:
+def vocabulary_of(schema: pa.Schema, owner: str) -> dict[str, Any] | None:
+    """The facts in the note of `input_ids`, if it has one. `owner` starts the error for ids of several."""
     notes = schema.field("input_ids").metadata if "input_ids" in schema.names else None
-    return json.loads(notes[_VOCABULARY]) if notes and _VOCABULARY in notes else None
+    if not notes or _VOCABULARY not in notes:
+        return None
+    if notes[_VOCABULARY] == _SEVERAL:
+        raise SchemaError(
+            f"{owner}: the rows were tokenised with different vocabularies, so the same id means different tokens. "
+            "Tokenise all of them with the model's tokenizer."
+        )
+    facts: dict[str, Any] = json.loads(notes[_VOCABULARY])
+    template = notes.get(_TEMPLATE, _SEVERAL)
+    return facts if template == _SEVERAL else facts | {"chat_template": template.decode()}
 
 
 def user_columns(schema: pa.Schema) -> list[str]:
@@ -137,6 +149,14 @@ def _common_struct(a: pa.StructType, b: pa.StructType) -> pa.DataType | None:
     return None if any(kind is None for kind in kinds) else pa.struct(zip(names, kinds, strict=True))
 
 
+def _common_notes(a: dict[bytes, bytes] | None, b: dict[bytes, bytes] | None) -> dict[bytes, bytes] | None:
+    """Ids keep their note beside ids that have none, since a model must still suit them."""
+    if a == b:
+        return a
+    found = {key: {each[key] for each in (a, b) if each and key in each} for key in (_VOCABULARY, _TEMPLATE)}
+    return {key: values.pop() if len(values) == 1 else _SEVERAL for key, values in found.items() if values} or None
+
+
 def unify(schemas: Iterable[pa.Schema]) -> pa.Schema:
     """One schema for all, whatever their order. A field keeps its metadata if all agree on it."""
     schemas = list(schemas)
@@ -151,7 +171,6 @@ def unify(schemas: Iterable[pa.Schema]) -> pa.Schema:
             kind = common_type(kinds.get(field.name, pa.null()), field.type)
             kinds[field.name] = JSON if kind is None else kind
             places[field.name] = max(places.get(field.name, 0), place)
-            if notes.setdefault(field.name, field.metadata) != field.metadata:
-                notes[field.name] = None
+            notes[field.name] = _common_notes(notes.get(field.name, field.metadata), field.metadata)
     names = sorted(kinds, key=lambda name: (RESERVED.index(name) if name in RESERVED else -1, places[name], name))
     return pa.schema([pa.field(name, kinds[name], metadata=notes[name]) for name in names])

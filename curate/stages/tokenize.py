@@ -90,6 +90,13 @@ class Tokenize(Stage):
     def facts(self) -> dict[str, Any]:
         return self._tokenizer.facts() | (self._template.facts() if self._template else {})
 
+    @cached_property
+    def _note(self) -> dict[bytes, str]:
+        # From the template's text, which documents do not need to compile.
+        given = self.chat_template
+        template = given.source if isinstance(given, ChatTemplate) else self._tokenizer.chat_template
+        return vocabulary_note(self._tokenizer.facts() | {"chat_template": template})
+
     def spell(self, ids: Sequence[int]) -> str:
         """The text of these ids, for the report."""
         spellings = self._tokenizer.encoder.spellings
@@ -133,7 +140,7 @@ class Tokenize(Stage):
         result = batch if len(places) == len(batch) else take(batch, places)
         for name in _OUTPUTS:
             if name in tokens.schema.names:
-                notes = vocabulary_note(self._tokenizer.facts()) if name == "input_ids" else None
+                notes = self._note if name == "input_ids" else None
                 result = result.append_column(pa.field(name, tokens[name].type, metadata=notes), tokens[name])
         return reserved_last(result)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from curate import CurateError, SequencePacker
-from curate_train import Callback, Completion, DistillationConfig, DistillationTrainer
+from curate_train import Callback, Completion, DistillationConfig, DistillationTrainer, SFTTrainingPipeline
 from tiny_llms import StopAt, assert_identical, counting, gradients, llm, sft, weights, with_lora
 from tiny_teaching import distil, one_step, plain_parts, teacher_of
 
@@ -142,6 +142,13 @@ def test_an_evaluation_gives_the_kl_and_the_cross_entropy_whatever_their_weights
             assert found[f"eval_{name}"] == pytest.approx(expected[name].item(), rel=1e-4)
 
 
+@pytest.mark.parametrize("name", ["eval_kl", "eval_hard_label_loss"])
+def test_the_best_checkpoint_has_the_lowest_figure(trained, tmp_path, name):
+    settings = {"best_metric": name, "checkpoint_dir": tmp_path, "max_steps": 3, "eval_every_n_steps": 1}
+    run = distil(llm(), trained, **settings).train(walks(24), HELD_OUT[:4])
+    assert run.best_checkpoint.name == f"step-{min(run.evaluations[1:], key=lambda each: each[name])['step']:08}"
+
+
 def test_a_loss_that_is_not_finite_names_its_row_alone():
     class Spoil(Callback):
         def on_train_begin(self, run):
@@ -184,6 +191,7 @@ def test_wrong_models_and_data():
         (lambda: distil(student, teacher_of(vocab_size=70)), "teacher has another vocabulary"),
         (lambda: distil(student, student), "shares weights"),
         (lambda: DistillationTrainer(teacher, student), "takes the student first"),
+        (lambda: SFTTrainingPipeline(student, DistillationConfig()), "not a DistillationConfig"),
         (lambda: distil(student, feature_loss_weight=1), "feature_loss_weight needs a live teacher"),
         (lambda: distil(student).train(document), "no teacher, and the data has no teacher_targets"),
         (lambda: distil(student, teacher).train(PROMPTS), "Set on_policy_fraction=1"),

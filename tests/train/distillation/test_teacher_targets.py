@@ -4,7 +4,8 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 import torch
-from transformers import AutoTokenizer
+from tokenizers import Tokenizer, models
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from curate import (
     CurateError,
@@ -16,7 +17,7 @@ from curate import (
     read,
     sample,
 )
-from curate_train import TeacherTargets, WeightedDataMixer, load_model
+from curate_train import Completion, Loader, TeacherTargets, WeightedDataMixer, load_model
 from tiny_llms import VOCAB, counting, llm, logits_alone, with_lora
 from tiny_teaching import distil, one_step, teacher_of
 
@@ -156,6 +157,46 @@ def test_ids_of_another_vocabulary_are_refused_also_from_an_earlier_run(talker, 
             pipeline.collect()
 
 
+def test_a_student_takes_the_chat_template_of_an_earlier_run(talker, tmp_path):
+    turns = [{"role": "user", "content": "Say it."}, {"role": "assistant", "content": "It."}]
+    Pipeline([{"messages": turns}], [Tokenize(talker)]).run(tmp_path / "out", summary=False, workers=1)
+    student = load_model(talker, dtype="float32")
+    template, student.tokenizer.chat_template = student.tokenizer.chat_template, None
+    distil(student).train(Pipeline(read(tmp_path / "out"), [SequencePacker(), TeacherTargets(talker, **EXACT)]))
+    assert student.tokenizer.chat_template == template
+
+
+@pytest.mark.parametrize("apart", [False, True], ids=["in one task", "in tasks of their own"])
+def test_another_vocabulary_is_found_beyond_the_sample(talker, tmp_path, apart):
+    tokenizer = AutoTokenizer.from_pretrained(sample.TOKENIZER)
+    tokenizer.add_tokens(["<new>"])
+    for name, own in (("a", talker), ("b", tokenizer)):
+        Pipeline(["Some words."] * 70, [Tokenize(own)]).run(tmp_path / name, summary=False, workers=1)
+    both = read([tmp_path / "a", tmp_path / "b"])
+    with pytest.raises(CurateError, match=r"tokenised with (another|different) vocabular"):
+        Pipeline(both, [TeacherTargets(talker, task_tokens=500 if apart else 10**6, **EXACT)]).collect()
+    with pytest.raises(CurateError, match="tokenised with different vocabularies"):
+        Loader(Pipeline(both, [] if apart else [SequencePacker()])).state_dict()
+
+
+def test_the_teachers_tokenizer_speaks_for_ids_and_for_a_student_that_have_none(talker, tmp_path):
+    class Stops:
+        def generate(self, model, prompts, sampling):
+            return [[Completion([teacher.tokenizer.eos_token_id], False)] for _ in prompts if sampling.stop_ids]
+
+    teacher, other = load_model(talker, dtype="float32"), AutoTokenizer.from_pretrained(sample.TOKENIZER)
+    student = llm(vocab_size=teacher.config.vocab_size)
+    distil(student, teacher, rollouts=Stops(), on_policy_fraction=1).train(ROWS)
+    other.add_tokens(["<new>"])
+    with pytest.raises(CurateError, match="tokenised with another vocabulary"):
+        distil(student, teacher).train(Pipeline(["Some words."], [Tokenize(other)]))
+    taught = Pipeline(ROWS, [TeacherTargets(talker, **EXACT)])
+    assert distil(teacher).evaluate(taught)["eval_kl"] < 1e-4
+    student.tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel({"a": 0}, "a")))
+    with pytest.raises(CurateError, match="tokenised with another vocabulary"):
+        distil(student).train(taught)
+
+
 def test_mistakes(saved):
     rows, wider = (TeacherTargets(saved, top_k=top_k, **EXACT)(ROWS) for top_k in (4, 5))
     unmasked, cut = [row | {"loss_mask": None} for row in rows], [rows[0] | {"teacher_targets": []}, *rows]
@@ -164,7 +205,11 @@ def test_mistakes(saved):
         (lambda: distil(llm(vocab_size=40)).train(rows), "outside the student's vocabulary of 40"),
         (lambda: distil(llm()).train(unmasked), r":\d+: a target has no prediction"),
         (lambda: distil(llm(), shuffle=False).train(cut), ":1: teacher_targets needs an item for each token"),
-        (lambda: distil(llm()).train(WeightedDataMixer({"a": (rows, 1), "b": (ROWS, 1)})), "has no teacher_targets"),
+        (
+            lambda: distil(llm()).train(WeightedDataMixer({"a": (rows, 1), "b": (ROWS, 1)})),
+            "no teacher, and .* has no teacher_targets",
+        ),
+        (lambda: distil(llm()).train([*rows, *ROWS]), "this row has no teacher_targets"),
         (lambda: distil(llm()).train(WeightedDataMixer({"a": (rows, 1), "b": (wider, 1)})), "with one top_k"),
         (lambda: SequencePacker()([*rows, *ROWS]), "line 12: teacher_targets must have an item for each token"),
         (lambda: TeacherTargets(saved, top_k=65)(ROWS), "at most the size of the vocabulary, 64"),

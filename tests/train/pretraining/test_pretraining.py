@@ -161,6 +161,15 @@ def test_held_out_rows_may_come_apart_from_the_training_rows():
     assert workflow(domain=domain, general=general).run(False).evaluations == []
 
 
+def test_another_split_is_of_both_sources_and_not_of_the_general_eval_data():
+    domain, general, apart = rows(2, 0, split="test"), rows(2, 32, split="test"), rows(2, 32, seed=1)
+    for given, expected in ((None, general), (apart, apart)):
+        flow = workflow(None, 0.5, DOMAIN + domain, GENERAL + general, general_eval_data=given)
+        figures = flow.evaluate(split="test")
+        for name, held_out in (("domain", domain), ("general", expected)):
+            assert figures[f"eval_loss_{name}"] == pytest.approx(plain_loss(flow.model, held_out).item(), rel=1e-5)
+
+
 def test_a_model_forgets_without_the_mix_and_less_with_it():
     domain, general = source(160, 0, held_out=20), source(160, 32, held_out=20)
     pretrained = workflow(None, 1, general, domain, {"batch_size": 16})
@@ -247,6 +256,7 @@ PLAIN = rows(9, 32)
         (lambda: workflow().train(DOMAIN), "has a domain_iterator"),
         (lambda: workflow(domain=PLAIN).run(), "domain data has no validation split"),
         (lambda: workflow(domain=PLAIN).evaluate(), "domain data has no validation split"),
+        (lambda: workflow().evaluate(False), "cannot be False"),
         (lambda: workflow(ratio=1, general=PLAIN).run(), "general data has no validation split"),
         (lambda: workflow(domain=PLAIN).run(Loader(PLAIN)), "held-out domain loss are also trained on"),
         (lambda: workflow(general=PLAIN, general_eval_data=PLAIN).run(), "held-out general loss are also trained on"),

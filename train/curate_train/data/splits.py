@@ -22,7 +22,7 @@ from curate.io.parts import DEFAULT_SPLIT, by_split, split_order
 from curate.io.source import Source
 from curate.io.storage import open_native
 from curate.pipeline import Pipeline
-from curate.schema import LINE, ORIGIN, SOURCE, SPLIT, vocabulary_of, with_column
+from curate.schema import LINE, ORIGIN, SOURCE, SPLIT, unify, vocabulary_of, with_column
 from curate.values import concat
 from curate_train.data.live import TemporaryOutput, output_of
 
@@ -99,13 +99,12 @@ def _in_folder(path: str, split: str, name: str, folder: TemporaryOutput | None 
     if not entries:
         return None
     files = [(f"{output.location}/{entry['path']}", entry["bytes"]) for entry in entries]
-    with _opened(*files[0]) as first:
-        schema = first.schema_arrow.remove_metadata()
     with ThreadPoolExecutor(8) as pool:  # In a store, each footer is a round trip.
-        blocks = [block for part in pool.map(_row_groups, *zip(*files, strict=True)) for block in part]
+        schemas, groups = zip(*pool.map(_row_groups, *zip(*files, strict=True)), strict=True)
+    schema, blocks = unify(schemas).remove_metadata(), [block for part in groups for block in part]
     digest = hashlib.sha256("".join(entry["sha256"] for entry in entries).encode()).hexdigest()
     facts = [stage["facts"] for stage in output.manifest["stages"] if "vocabulary_sha256" in stage["facts"]]
-    return Split(name, schema, blocks, digest, facts[-1] if facts else vocabulary_of(schema), folder)
+    return Split(name, schema, blocks, digest, facts[-1] if facts else vocabulary_of(schema, name), folder)
 
 
 @contextmanager
@@ -120,7 +119,7 @@ def _opened(path: str, size: int) -> Iterator[pq.ParquetFile]:
         raise InputError(f"{path}: cannot be read ({str(error).strip()}). {advice}") from None
 
 
-def _row_groups(path: str, size: int) -> list[Block]:
+def _row_groups(path: str, size: int) -> tuple[pa.Schema, list[Block]]:
     blocks = []
     with _opened(path, size) as file:
         for number in range(file.num_row_groups):
@@ -130,7 +129,7 @@ def _row_groups(path: str, size: int) -> list[Block]:
                 max(c.total_uncompressed_size, c.num_values * _LEAST_BYTES.get(c.physical_type, 8)) for c in columns
             )
             blocks.append(Block(group.num_rows, sum(sizes), partial(_read_group, path, size, number)))
-    return [block for block in blocks if block.rows]
+        return file.schema_arrow, [block for block in blocks if block.rows]
 
 
 def _read_group(path: str, size: int, number: int, columns: Sequence[str] | None) -> pa.RecordBatch:

@@ -24,7 +24,15 @@ from curate.ledger import Ledger
 from curate.models import loading
 from curate.models.loading import ModelName, check_model_settings
 from curate.models.surprise import spans_of
-from curate.schema import SPLIT, TEACHER_TARGETS, require_columns, reserved_last, vocabulary_of, with_column
+from curate.schema import (
+    SPLIT,
+    TEACHER_TARGETS,
+    require_columns,
+    reserved_last,
+    vocabulary_note,
+    vocabulary_of,
+    with_column,
+)
 from curate.settings import check_choice, check_number, check_positive, refuse
 from curate.stage import GROUP, ROW, CorpusStage
 from curate_train.data.sequences import IDS, Sequences, ids_of, sequences_of
@@ -35,7 +43,7 @@ from curate_train.loop.config import Precision
 from curate_train.losses.blocks import blocks_of
 from curate_train.models.facts import model_facts
 from curate_train.models.loading import load_model
-from curate_train.models.tokenizer import has_vocabulary, tokenizer_of
+from curate_train.models.tokenizer import has_vocabulary, tokenizer_of, vocabulary_facts
 from curate_train.objectives.objective import CPU_PASS_TOKENS, spans_within
 from curate_train.precision.policy import autocast, choose_device, choose_dtype
 
@@ -113,7 +121,11 @@ class TeacherTargets(CorpusStage):
         require_columns(self, schema, [IDS], "Put Tokenize before it. It takes documents and conversations.")
         with loading._busy:
             tokenizer = tokenizer_of(self._teacher.model.model)
-        if (facts := vocabulary_of(schema)) and tokenizer is not None and not has_vocabulary(tokenizer, facts):
+        if (
+            (facts := vocabulary_of(schema, "TeacherTargets"))
+            and tokenizer is not None
+            and not has_vocabulary(tokenizer, facts)
+        ):
             raise SettingError(
                 f"TeacherTargets: the rows were tokenised with another vocabulary ({facts['vocab_size']:,} tokens) "
                 f"than that of {self.model} ({len(tokenizer):,}). Teacher, student and Tokenize need the same one."
@@ -139,13 +151,18 @@ class TeacherTargets(CorpusStage):
             raise SettingError(
                 f"TeacherTargets: top_k={self.top_k:,} is too much for a task. Lower it, or task_tokens."
             )
-        with loading._busy:
-            teacher = self._teacher
+        self.check(batch.schema)  # The sample may have had only one of several inputs.
+        teacher = self._teacher
         top = self._predict(teacher, sequences)
         ledger.count("targets", len(top.ids))
         ledger.count("read in windows", int((sequences.lengths > teacher.window).sum()))
         ledger.measure("stored_mass", 1 - top.logprobs[:, -1].float().exp().numpy())
         column = to_column(top, sequences.targets, offsets, self.temperature)
+        tokenizer = tokenizer_of(teacher.model.model)
+        if tokenizer is not None and vocabulary_of(batch.schema, "TeacherTargets") is None:
+            # Ids from elsewhere are now known to be the teacher's, so a student can be checked against them.
+            field = batch.schema.field(IDS).with_metadata(vocabulary_note(vocabulary_facts(tokenizer)))
+            batch = with_column(batch, field, batch.column(IDS))
         return reserved_last(with_column(batch, TEACHER_TARGETS, column))
 
     def _predict(self, teacher: _Teacher, sequences: Sequences) -> TopTargets:

@@ -14,7 +14,7 @@ Schedule = Literal["cosine", "linear", "constant"]
 Precision = Literal["auto", "bf16", "fp32"]
 
 
-_FALLING, _RISING = r"eval_(loss(_.+)?|perplexity|mae_.+)", r"eval_(accuracy|margin|reward(/.+)?)"
+_FALLING, _RISING = r"eval_((.+_)?loss(_.+)?|kl|perplexity|mae_.+)", r"eval_(accuracy|margin|reward(/.+)?)"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -95,6 +95,13 @@ def check_vocabulary(model: nn.Module, data_name: str, facts: Mapping[str, Any])
         )
 
 
+def vocabulary_facts(tokenizer: Any) -> dict[str, Any]:
+    """As Tokenize would record them."""
+    vocabulary = tokenizer.get_vocab()
+    digest = sha256(json.dumps(sorted(vocabulary.items())))
+    return {"vocabulary_sha256": digest, "vocab_size": 1 + max(vocabulary.values())}
+
+
 def has_vocabulary(tokenizer: Any, facts: Mapping[str, Any]) -> bool:
     vocabulary = sorted(tokenizer.get_vocab().items())
     # Tokens that were added afterwards, such as one for padding, change the meaning of no id in the data.

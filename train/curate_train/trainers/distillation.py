@@ -19,11 +19,12 @@ from curate_train.distillation.criteria import FeatureDistillationLoss
 from curate_train.distillation.own_replies import OwnReplies
 from curate_train.forward.frozen import check_apart
 from curate_train.forward.inner import InnerModel
+from curate_train.loop.config import LoopConfig
+from curate_train.models.tokenizer import check_vocabulary, tokenizer_of
 from curate_train.objectives.distillation import Distillation, Layers, Lesson
 from curate_train.rollouts.cached import CachedRollouts
 from curate_train.rollouts.interface import Rollouts, Sampling
 from curate_train.rollouts.stops import check_stop_ids, own_stops, templates_of
-from curate_train.trainers.sft import SFTConfig
 from curate_train.trainers.trainer import Trainer
 
 log = logging.getLogger("curate")
@@ -39,10 +40,11 @@ _USUAL_PAIRS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
-class DistillationConfig(SFTConfig):
+class DistillationConfig(LoopConfig):
     """Learning from a teacher. The loss is the weighted sum of four parts.
 
     Args:
+        max_seq_length: A longer sequence is an error, and is never cut silently. A pack may be longer than this.
         temperature: Divides both models' logits in the KL, which is multiplied by its square.
         kl_loss_weight: The weight of the KL between the two models' predictions.
         reverse_kl: Whether that is KL(student, teacher), which seeks the teacher's modes, and not KL(teacher, student).
@@ -64,6 +66,7 @@ class DistillationConfig(SFTConfig):
         sampling_batch_size: The most replies that are sampled at once. It bounds the KV cache.
     """
 
+    max_seq_length: int | None = 2048
     temperature: float = 4.0
     kl_loss_weight: float = 1.0
     reverse_kl: bool = False
@@ -84,6 +87,7 @@ class DistillationConfig(SFTConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_number(self, "max_seq_length", low=2, whole=True, optional=True)
         check_positive(self, "temperature", "sampling_temperature", "top_p")
         check_number(self, *_WEIGHTS, high=1e12)
         check_number(self, "on_policy_fraction", "top_p", high=1)
@@ -187,15 +191,27 @@ class DistillationTrainer(Trainer[DistillationConfig]):
         )
         return Distillation(self._student, self._teacher, self.projections, lesson)
 
+    @property
+    def _speaker(self) -> nn.Module:
+        """The model whose tokenizer says what the ids mean. A student that was built from a config has none."""
+        models = [each.model for each in (self._student, self._teacher) if each]
+        return next((model for model in models if tokenizer_of(model) is not None), self.model)
+
     def _open(self, data: Any, training: bool, split: str | None = None) -> Feed:
         feed, config = super()._open(data, training, split), self.config
         check_lengths(feed.order.catalog, config.max_seq_length)
         names = feed.schema.names
         if PROMPT in names and IDS not in names and config.on_policy_fraction < 1:
             raise SettingError("The data has prompts, and no replies to learn from. Set on_policy_fraction=1.")
-        if self._teacher is None and config.kl_loss_weight and TEACHER_TARGETS not in names:
+        for name, facts in feed.token_facts if self._speaker is not self.model else ():
+            check_vocabulary(self._speaker, name, facts)
+        untaught = [
+            each.split.name for each in feed.order.catalog.shelves if TEACHER_TARGETS not in each.split.schema.names
+        ]
+        if self._teacher is None and config.kl_loss_weight and untaught:
+            which = untaught[0] if TEACHER_TARGETS in names else "the data"
             raise SettingError(
-                f"There is no teacher, and the data has no {TEACHER_TARGETS}. Give the trainer teacher=, or put "
+                f"There is no teacher, and {which} has no {TEACHER_TARGETS}. Give the trainer teacher=, or put "
                 "TeacherTargets in the pipeline."
             )
         if self._teacher is not None and training and TEACHER_TARGETS in names:
@@ -205,11 +221,12 @@ class DistillationTrainer(Trainer[DistillationConfig]):
     def _source(self, objective: Distillation, feed: Feed, data: Any) -> Source:
         if not (config := self.config).on_policy_fraction:
             return feed
+        stops = {stop for model in (self.model, self._speaker) for stop in own_stops(model, templates_of(feed))}
         sampling = Sampling(
             max_new_tokens=config.max_new_tokens,
             temperature=config.sampling_temperature,
             top_p=config.top_p,
-            stop_ids=own_stops(self.model, templates_of(feed)) if config.stop_ids is None else config.stop_ids,
+            stop_ids=tuple(sorted(stops)) if config.stop_ids is None else config.stop_ids,
         )
         limits = (config.max_seq_length, *(each.max_positions for each in (self._student, self._teacher) if each))
         limit = min(filter(None, limits), default=None)

@@ -93,7 +93,12 @@ class ContinuedPretrainingWorkflow(SFTTrainingPipeline):
             return self._fit(self._loop(held_out), mix)
 
     def evaluate(self, data: Any = None, split: str | None = None) -> Record:
-        """The figures of one evaluation, on both. `data` takes the place of the domain's validation split."""
+        """The figures of one evaluation, on both. `data` takes the place of the domain's validation split.
+
+        `split` names another split of both, but not of `general_eval_data`, which is held out already.
+        """
+        if data is False:
+            raise SettingError(f"{_NAME}.evaluate takes the domain's held-out data, or None. It cannot be False.")
         held_out = self._held_out(self._domain(data), data, split)
         _check_vocabularies(held_out["domain"], held_out)
         return self._loop(held_out).evaluate()
@@ -113,7 +118,8 @@ class ContinuedPretrainingWorkflow(SFTTrainingPipeline):
                     f"StratifiedSplitter in its pipeline, give {_HELD_OUT_BY[name]}, or turn evaluation off."
                 )
             if given is not False:
-                feeds[name] = self._open(source if given is None else given, training=False, split=split)
+                own = split if name == "domain" or given is None else None
+                feeds[name] = self._open(source if given is None else given, training=False, split=own)
         return feeds
 
     def _loop(self, held_out: Mapping[str, Feed]) -> Loop:
