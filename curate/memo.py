@@ -7,8 +7,9 @@ import fcntl
 import json
 import logging
 import os
+import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -17,6 +18,7 @@ from typing import IO, Any
 from curate.errors import InputError
 
 FORMAT_VERSION = 1
+_SLOTS, _FRESH = "slots", "fresh"
 
 
 class Entry:
@@ -51,10 +53,25 @@ class Memo:
         name = f"{key[:2]}/{key}.jsonl"
         with self.lock(name) as file:
             entry = Entry(file)
-            if not entry.records and self.earlier is not None and os.access(path := self.earlier / name, os.R_OK):
+            if not entry.records and self.earlier is not None and self._may_take(path := self.earlier / name):
                 for record in _records(_whole_lines(path.read_bytes()), path):
                     entry.add(record)
             yield entry
+
+    def start_afresh(self) -> None:
+        """Forget all records, with those now in `earlier`, also for the run that continues this one."""
+        with suppress(FileNotFoundError):
+            shutil.rmtree(self.folder)
+        self.folder.mkdir(0o700, parents=True)
+        (self.folder / _FRESH).touch()
+
+    def _may_take(self, path: Path) -> bool:
+        mark = self.folder / _FRESH
+        return os.access(path, os.R_OK) and (not mark.exists() or path.stat().st_mtime > mark.stat().st_mtime)
+
+    def slot(self, name: str) -> AbstractContextManager[object]:
+        """A lock to hold from asking for something until it is stored."""
+        return self.lock(f"{_SLOTS}/{name}")
 
     @contextmanager
     def lock(self, name: str) -> Iterator[IO[bytes]]:
@@ -73,6 +90,18 @@ class Memo:
             finally:
                 with suppress(OSError):  # Closing is not enough if a process was forked meanwhile.
                     fcntl.flock(file, fcntl.LOCK_UN)
+
+
+@contextmanager
+def settled(folder: Path) -> Iterator[None]:
+    """After an error or Ctrl-C, wait for the slots that are held, before the workers that hold them are killed."""
+    try:
+        yield
+    except BaseException:
+        for path in folder.glob(f"{_SLOTS}/*"):
+            with suppress(OSError), path.open("a+b") as file:
+                fcntl.flock(file, fcntl.LOCK_EX)
+        raise
 
 
 def _whole_lines(data: bytes) -> bytes:

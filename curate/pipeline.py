@@ -31,7 +31,7 @@ from curate.io.memory import MemorySource
 from curate.io.parts import read_dropped, split_order, split_sizes
 from curate.io.source import Source
 from curate.io.stores import is_url
-from curate.memo import Memo
+from curate.memo import Memo, settled
 from curate.preview import Preview
 from curate.stage import Stage
 from curate.values import to_table
@@ -90,15 +90,16 @@ class Pipeline:
         steps = [replace(s, fingerprint=fingerprint(s.stage, s.stage.facts())) for s in steps_of(self.stages)]
         if not is_costly:
             steps = _checked_for(destination, steps, source)
-        with full_disk_explained(root), destination.claimed(), executor, WorkFolder(root) as work:
+        with full_disk_explained(root), destination.claimed(), executor, settled(root / MEMO), WorkFolder(root) as work:
             if redacts:
                 root.chmod(0o700)
                 if destination.folder is not None:  # An earlier run's, which may not have redacted.
                     remove_work(destination.default_work_dir, root)
             if is_costly:  # Its check costs too, so that waits until the folder is ours and can keep the results.
-                if fresh:
-                    remove_memo(root)
-                memo = Memo(work.root / MEMO, work.check_running, None if fresh else user_cache() / MEMO)
+                memo = Memo(work.root / MEMO, work.check_running, user_cache() / MEMO)
+                if fresh:  # The tasks go too, or a run that continues this one would mix old results with new.
+                    work.clear("task")
+                    memo.start_afresh()
                 steps = _checked_for(destination, with_memo(steps, memo), source)
             scheduler = Scheduler(executor, work, Progress(progress), keyed=True, reuse=not fresh, memory_limit=limit)
             run = Run(steps, source.shards(exclude, scheduler.spread), scheduler, batch_size, reported=True)

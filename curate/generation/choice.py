@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -27,7 +28,7 @@ class Scorer:
 
     def __init__(self, scorer: Any) -> None:
         self._scorer = scorer
-        self._is_reward = all(callable(getattr(scorer, name, None)) for name in ("score", "check"))
+        self._is_reward = _is_reward(scorer)
         try:
             parameters = inspect.signature(scorer).parameters.values() if not self._is_reward else []
         except (TypeError, ValueError):
@@ -65,6 +66,22 @@ class Scorer:
             return _finite(self._scorer(**{k: v for k, v in sample.items() if self._takes_all or k in self._named}))
         except Exception as error:
             return f"the scorer raised {type(error).__name__}: {quoted(str(error))}"
+
+
+def _is_reward(value: Any) -> bool:
+    return all(callable(getattr(value, name, None)) for name in ("score", "check"))
+
+
+def unload(value: Any) -> None:
+    """Have a reward and its parts forget what they loaded on first use. A chat template, for one, cannot be pickled."""
+    if isinstance(value, dict | list | tuple):
+        for each in value.values() if isinstance(value, dict) else value:
+            unload(each)
+    elif _is_reward(value):
+        held = getattr(value, "__dict__", {})
+        for name in [name for name in held if isinstance(getattr(type(value), name, None), cached_property)]:
+            del held[name]
+        unload([each for each in held.values() if each is not value])
 
 
 def _finite(value: Any) -> float | str:

@@ -30,7 +30,7 @@ _ADVICE = {
     407: "Check the proxy's credentials.",
 }
 _LIBRARY_LOGS = [logging.getLogger(name) for name in ("httpx2", "httpcore2.http11")]
-KEPT = "The replies so far are kept, and the same command continues from here."
+KEPT = "The replies so far are kept, and the same command (without fresh) continues from here."
 
 
 class Refused(Exception):

@@ -1,5 +1,6 @@
 """A teacher behind a server: bounds the requests in flight, and tells a bad row from a bad setting."""
 
+import hashlib
 import re
 import threading
 import weakref
@@ -25,6 +26,10 @@ class RemoteTeacher:
         self.identity = {"url": endpoint.url, "model": endpoint.model, "extra": endpoint.extra or {}}
         self._connection = Connection(endpoint, sampling.max_new_tokens)
         weakref.finalize(self, self._connection.close)
+        # Runs with no output folder share one memo, and must not wait for each other's servers.
+        self._server = hashlib.sha256(endpoint.url.encode()).hexdigest()[:16]
+        # Threads queue on these first, since each that waits for a file's lock holds two files open.
+        self._turns = [threading.Lock() for _ in range(endpoint.concurrency)]
         # What has been learnt of the server.
         self._limit_name, self._takes_n, self._has_answered = "max_tokens", True, False
 
@@ -63,12 +68,12 @@ class RemoteTeacher:
     def _complete(
         self, request: Request, count: int, memo: Memo, slot: int, check_wanted: Callable[[], None]
     ) -> list[Answer]:
-        with memo.entry(request.key) as entry:
+        with self._turns[slot], memo.entry(request.key) as entry:
             answers = cast(list[Answer], entry.records)
             while numbers := missing(answers, count):  # Many servers give one choice, whatever `n` is.
                 try:
                     # Every worker has a thread for each slot, and they take turns.
-                    with memo.lock(f"slots/{slot}"):
+                    with memo.slot(f"{self._server}-{slot}"):
                         entry.add({**self._judged(request, numbers, check_wanted)})
                 except Failed as failure:
                     problem = f"{self._endpoint.retries + 1} tries failed, the last with: {failure}"
@@ -83,7 +88,7 @@ class RemoteTeacher:
             return self._ask(request.prompt, request.seed(numbers[0]), len(numbers), check_wanted)
         except Refused as refused:
             reason, problem = reason_of(refused.status, str(refused)), str(refused)
-        if reason == "refused" or not self._has_answered:
+        if reason != "too_long" or not self._has_answered:
             try:
                 self._ask(HARMLESS, 0, 1, check_wanted)
             except Refused as refused:
@@ -105,7 +110,7 @@ class RemoteTeacher:
             if limit_name == "max_tokens" and re.search(r"(?i)\buse\W+max_completion_tokens", str(refused)):
                 self._limit_name = "max_completion_tokens"
                 return self._ask(prompt, seed, count, check_wanted)
-            if count == 1 or reason_of(refused.status, str(refused)) != "refused":
+            if count == 1 or reason_of(refused.status, str(refused)) == "content_filter":
                 raise
             answer = self._ask(prompt, seed, 1, check_wanted)
             self._takes_n = False

@@ -8,15 +8,18 @@ from typing import Any, NamedTuple, NotRequired, Protocol, TypedDict
 
 import pyarrow as pa
 
+from curate.chat.drops import Fatal
 from curate.chat.messages import Message, Unusable, check_turns, link_calls, read_messages, read_tools
 from curate.chat.names import CONTEXT, SYSTEM
+from curate.chat.row import Row
+from curate.chat.shapes import Shaper
 from curate.errors import SchemaError
 from curate.memo import Memo
 from curate.redaction import quoted
 from curate.schema import is_json, is_list, is_text, require_columns, user_columns
 
 # In order of precedence.
-PROMPT_COLUMNS = ("messages", "prompt", "text")
+PROMPT_COLUMNS = ("messages", "prompt", "instruction", "text", "question")
 
 
 class Prompt(NamedTuple):
@@ -101,18 +104,31 @@ def check_prompts(owner: object, schema: pa.Schema, column: str | None) -> None:
     name = column or next((name for name in PROMPT_COLUMNS if name in schema.names), None)
     if name is None:
         raise SchemaError(
-            f"Generate needs `messages`, `prompt` or `text`. The columns present are: "
+            f"Generate needs one of the columns {', '.join(PROMPT_COLUMNS)}. Those present are: "
             f"{', '.join(user_columns(schema))}. Put InstructionDataFormatter() before it, or pass column=."
         )
     kind = schema.field(name).type
     if not (is_text(kind) or is_list(kind) or is_json(kind) or pa.types.is_null(kind)):
         raise SchemaError(f"Generate needs text or messages in the column {name!r}, which holds {kind}.")
-    unread = [other for other in (*CONTEXT, "history") if other in schema.names]
-    if unread and column is None and name == "prompt" and is_text(kind):
-        raise SchemaError(
-            f"Generate would leave {unread[0]!r} out of the prompt. Put InstructionDataFormatter() before it, or pass "
-            'column="prompt" if that is what you want.'
-        )
+
+
+def _with_context(request: Any, row: dict[str, Any]) -> Any:
+    """With the row's context and history, as the formatter joins them for a row that has a reply."""
+    given = {name: row[name] for name in (*CONTEXT, "history") if row.get(name) and str(row[name]).strip()}
+    if not given:
+        return request
+    parts = Row({"prompt": request, **given, "response": "None yet"})
+    [shaped] = Shaper(None, alternate=False, all_paths=False, mapped=frozenset()).shape(parts)
+    messages = shaped["messages"][:-1]
+    for name, value in given.items():
+        if name not in parts.used and not any(str(value).strip() in message["content"] for message in messages):
+            raise Fatal(
+                f"Generate would leave {name!r} out of the prompt, which is already messages. Take out any "
+                'InstructionDataFormatter before it, or pass column="prompt" if that is what you want.'
+            )
+    if parts.images:
+        raise Unusable("unsupported_content", "the teacher would not see the row's images")
+    return messages
 
 
 def prompt_of(row: dict[str, Any], column: str | None) -> tuple[Prompt, bool]:
@@ -121,6 +137,8 @@ def prompt_of(row: dict[str, Any], column: str | None) -> tuple[Prompt, bool]:
     value, images = row.get(name), list(filter(None, [row.get("images")]))
     if not value or (isinstance(value, str) and not value.strip()):
         raise Unusable("no_prompt", f"{name} is empty")
+    if column is None and name not in ("messages", "text"):
+        value = _with_context(value, row)
     if isinstance(value, str) and name != "messages":
         value = [{"role": "user", "content": value}]
     messages = read_messages(value, images)

@@ -17,7 +17,7 @@ from curate.chat.drops import Drops
 from curate.chat.messages import Unusable
 from curate.chat.names import MESSAGE_COLUMNS
 from curate.errors import SettingError
-from curate.generation.choice import Candidate, Scorer, columns_of, kept
+from curate.generation.choice import Candidate, Scorer, columns_of, kept, unload
 from curate.generation.endpoint import Endpoint
 from curate.generation.requests import (
     Answer,
@@ -36,15 +36,17 @@ from curate.memo import Memo
 from curate.models.loading import Model, ModelName, check_model_settings
 from curate.models.surprise import HEAD
 from curate.models.teacher import LocalTeacher
-from curate.schema import RENDERED, TOKEN_COLUMNS, reserved_last, user_columns
+from curate.schema import RENDERED, TEACHER_TARGETS, TOKEN_COLUMNS, reserved_last, user_columns
 from curate.settings import check_choice, check_number, refuse
 from curate.stage import Stage
 from curate.tokens.template import ChatTemplate, as_template
 from curate.values import to_rows
 
 _MARKS = [f"{reply}_{mark}" for reply in ("reply", "chosen", "rejected") for mark in ("score", "truncated")]
+# These are of the old reply, so not even a scorer gets them.
+_BY_TOKEN = (*TOKEN_COLUMNS, "loss_mask", TEACHER_TARGETS)
 # These hold the prompt, or describe a reply that the row no longer has.
-_SPENT = frozenset({*MESSAGE_COLUMNS, *TOKEN_COLUMNS, "loss_mask", *_MARKS, "generated_by"})
+_SPENT = frozenset({*MESSAGE_COLUMNS, *_MARKS, "generated_by"})
 _LOCAL_ONLY = {"chat_template": None, "device": "auto", "dtype": "float32", "batch_tokens": None}
 
 
@@ -132,15 +134,20 @@ class Generate(Stage):
     def _scorer(self) -> Scorer | None:
         return None if self.scorer is None else Scorer(self.scorer)
 
+    def __getstate__(self) -> dict[str, Any]:
+        unload(self.scorer)
+        return super().__getstate__()
+
     def facts(self) -> dict[str, Any]:
         return dict(self._teacher.identity)
 
     def check(self, schema: pa.Schema) -> None:
         check_prompts(self, schema, self.column)
         if self._scorer is not None:
-            self._scorer.check(user_columns(schema))
+            self._scorer.check([name for name in user_columns(schema) if name not in _BY_TOKEN])
 
     def process(self, batch: pa.RecordBatch, ledger: Ledger) -> pa.RecordBatch:
+        batch = batch.drop_columns([name for name in _BY_TOKEN if name in batch.schema.names])
         rows, drops = to_rows(batch), Drops(batch)
         requests: dict[int, Request] = {}
         for place, row in enumerate(rows):
@@ -172,7 +179,9 @@ class Generate(Stage):
         names = set(schema.names)
         spent = names & (_SPENT | {"label"} if "completion" in names else _SPENT)
         if "text" in names:
-            is_prompt = self.column == "text" if self.column else names.isdisjoint(("messages", "prompt"))
+            is_prompt = (
+                self.column == "text" if self.column else names.isdisjoint(("messages", "prompt", "instruction"))
+            )
             if is_prompt or RENDERED.items() <= (schema.field("text").metadata or {}).items():
                 spent.add("text")
         return list(spent)

@@ -217,3 +217,16 @@ def test_a_missing_key_is_named(server, monkeypatch):
     with pytest.raises(CurateError, match="TEST_KEY is not set"):
         collected(server, ["a"], key_env="TEST_KEY")
     assert not server.asks
+
+
+def test_a_blocked_account_is_not_blamed_on_the_rows(server):
+    server.respond = lambda ask: error(403, "Your account has been flagged") if ask.number else echo(ask)
+    with pytest.raises(CurateError, match="refuses even"):
+        collected(server, [*"abc"])
+    server.respond = echo
+    assert len(collected(server, [*"abc"])[0]) == 3
+
+
+def test_an_n_that_is_too_large_is_not_blamed_on_the_rows(server):
+    server.respond = lambda ask: error(400, "n is too large") if "n" in ask.body else echo(ask)
+    assert len(collected(server, ["a", "b"], n=2)[0]) == 4

@@ -5,13 +5,16 @@ import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pyarrow.parquet as pq
 import pytest
 
-from chat_server import echo
+from chat_server import ChatServer, completion, echo
 from curate import CurateError, Endpoint, Generate, PiiRedactor, Pipeline, Sampler, read
+from curate.engine.work import MEMO
 from curate.io import shards
 from jobs import wait_for, write_jsonl
 
@@ -51,11 +54,11 @@ def test_after_a_kill_only_the_requests_in_flight_are_repeated(server, prompts, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("workers", [1, 2])
-def test_ctrl_c_keeps_the_replies_in_flight_and_asks_no_more(server, tmp_path, workers):
+@pytest.mark.parametrize(("workers", "scorer"), [(1, None), (2, None), (2, "lambda completion: 1")])
+def test_ctrl_c_keeps_the_replies_in_flight_and_asks_no_more(server, tmp_path, workers, scorer):
     source = write_jsonl(tmp_path / "in.jsonl", [{"prompt": f"p{n}", "pad": "x" * 20_000} for n in range(300)])
     script = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); from curate import *\n"
-    script += f"stage = Generate(Endpoint({server.url!r}, 'teacher', concurrency=2))\n"
+    script += f"stage = Generate(Endpoint({server.url!r}, 'teacher', concurrency=2), scorer={scorer})\n"
     script += f"Pipeline(read({str(source)!r}), [stage]).run({str(tmp_path / 'out')!r}, workers={workers})"
     server.delay = 0.2
     with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.DEVNULL) as child:
@@ -144,3 +147,36 @@ def test_stored_replies_of_version_1_are_found_and_read(cache, monkeypatch):
         file.write_text(text)
         with pytest.raises(CurateError, match=f"{file.name}, line 1: .*{message}"):
             stage(["Hello"])
+
+
+def test_a_fresh_run_that_stops_is_continued_without_older_replies(server, tmp_path):
+    job = pipeline(server, [*"abcdef"], endpoint={"concurrency": 1})
+    server.respond = lambda ask: completion("Old")
+    job.preview()
+    job.run(tmp_path / "out", workers=1)
+    server.respond = lambda ask: (402, "No credit") if ask.number == 8 else completion("New")
+    with pytest.raises(CurateError, match="No credit"):
+        job.run(tmp_path / "out", workers=1, fresh=True)
+    job.run(tmp_path / "out", workers=1)
+    assert replies(tmp_path / "out") == ["New"] * 6 and len(server.asks) == 13
+
+
+def test_open_files_do_not_grow_with_the_workers(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "MIN_SHARD_BYTES", 1 << 10)
+    source = write_jsonl(tmp_path / "in.jsonl", [{"prompt": f"p{n}", "pad": "x" * 200} for n in range(64)])
+    counts, process = [], psutil.Process()
+    server.delay = 0.01
+    server.respond = lambda ask: counts.append(sum(MEMO in file.path for file in process.open_files())) or echo(ask)
+    pipeline(server, read(source), endpoint={"concurrency": 2}).run(tmp_path / "out", workers=4)
+    assert max(counts) <= 4
+
+
+def test_a_slow_server_holds_up_no_run_that_uses_another(server):
+    over = threading.Event()
+    with ChatServer(lambda ask: (over.wait(10), echo(ask))[1]) as slow, ThreadPoolExecutor() as threads:
+        waiting = threads.submit(pipeline(slow, ["a"]).collect)
+        wait_for(lambda: slow.asks)
+        pipeline(server, ["a"]).collect()
+        assert not slow.answered
+        over.set()
+        assert waiting.result()

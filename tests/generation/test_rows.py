@@ -9,9 +9,13 @@ import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
 
+import tiny_models
 from chat_server import completion
 from curate import CurateError, Endpoint, Generate, InstructionDataFormatter, Pipeline, Tokenize, sample
+from curate.io import shards
+from curate_train import ModelRewardFunction
 from curate_train.cli import main
+from jobs import write_jsonl
 
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"b": 1, "a": 2}}}]
 
@@ -150,8 +154,7 @@ def test_a_server_needs_no_torch(server):
         ({"scorer": "judge"}, {"text": "a"}, "scorer must be a plain function"),
         ({"scorer": len}, {"text": "a"}, "by name"),
         ({"scorer": lambda completion, answer: 0}, {"text": "a"}, "scorer needs 'answer'"),
-        ({}, {"instruction": "a"}, "InstructionDataFormatter"),
-        ({}, {"prompt": "a", "context": "b"}, "leave 'context' out"),
+        ({}, {"conversations": "a"}, "InstructionDataFormatter"),
         ({"column": "id"}, {"id": 1}, "holds int64"),
     ],
 )
@@ -159,3 +162,56 @@ def test_mistakes_are_found_before_anything_is_paid_for(server, settings, row, m
     with pytest.raises(CurateError, match=message):
         generated(server, [row], **settings)
     assert not server.asks
+
+
+def test_nothing_of_the_old_reply_is_scored_or_kept(server):
+    row = {"prompt": "Hi", "completion": "Old", "completion_ids": [1], "teacher_targets": [1]}
+    with pytest.raises(CurateError, match="scorer needs 'completion_ids'"):
+        generated(server, [row], scorer=lambda completion_ids: len(completion_ids))
+    [new], _ = generated(server, [row], scorer=lambda completion_ids=(): len(completion_ids))
+    assert new["reply_score"] == 0 and "teacher_targets" not in new
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        ({"prompt": "Sum up", "context": "A page"}, [user("Sum up\n\nA page")]),
+        ({"instruction": "Sum up", "input": "A page"}, [user("Sum up\n\nA page")]),
+        ({"instruction": "Hi", "input": "", "output": ""}, [user("Hi")]),
+        ({"prompt": "C", "history": [["A", "B"]], "response": None}, [user("A"), assistant("B"), user("C")]),
+        ({"question": "2+2?", "answer": "4"}, [user("2+2?")]),
+    ],
+)
+def test_the_command_sends_all_of_a_row_that_has_no_reply_yet(server, tmp_path, row, prompt):
+    write_jsonl(tmp_path / "in.jsonl", [row])
+    command = f"generate --input {tmp_path}/in.jsonl --out {tmp_path}/out --model teacher --url {server.url}"
+    result = CliRunner().invoke(main, command)
+    assert [ask.body["messages"] for ask in server.asks] == [prompt], result.output
+
+
+def test_a_context_that_the_formatter_passes_over_is_not_left_out(server):
+    stages = [InstructionDataFormatter(), Generate(Endpoint(server.url, "teacher"))]
+    with pytest.raises(CurateError, match="leave 'context' out"):
+        Pipeline([{"prompt": "Sum up", "context": "A page"}], stages).collect()
+    assert not server.asks
+
+
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["bert", "llama"])
+def test_the_command_scores_with_a_reward_model(server, tmp_path, monkeypatch, kind, workers):
+    monkeypatch.setattr(shards, "MIN_SHARD_BYTES", 1 << 10)
+    folder = tiny_models.classifier(tmp_path / "judge", ["score"], kind)
+    if kind == "llama":
+        (folder / "chat_template.jinja").write_text(tiny_models.CHAT)
+    texts = tiny_models.sentences(3, 2, 6)
+    server.respond = lambda ask: completion(*texts)
+    write_jsonl(tmp_path / "in.jsonl", [{"prompt": f"w{n}", "pad": "x" * 400} for n in range(8)])
+    command = f"generate --input {tmp_path}/in.jsonl --out {tmp_path}/out --model teacher --workers {workers}"
+    result = CliRunner().invoke(main, f"{command} --url {server.url} --n 3 --keep pair --reward-model {folder}")
+    assert result.exit_code == 0, result.output
+    rows, judge = pq.read_table(tmp_path / "out/data/train").to_pylist(), ModelRewardFunction(folder)
+    assert len(rows) == 8
+    for row in rows:
+        scores = {text: judge(text, prompt=row["prompt"]) for text in texts}
+        assert row["chosen"] == [assistant(max(texts, key=scores.get))]
+        assert row["rejected_score"] == pytest.approx(min(scores.values()), abs=1e-4)

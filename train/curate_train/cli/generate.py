@@ -52,7 +52,8 @@ def _json(context: click.Context, parameter: click.Parameter, text: str | None) 
 def generate(inputs: tuple[str, ...], model: str, url: str | None, tokenizer: str | None, **flags: Any) -> None:
     """Have a teacher write replies, or preference pairs by best-of-n.
 
-    Each reply is stored as it comes, so the same command continues after any stop, and pays for none twice.
+    Each reply is stored as it comes, so the same command (without --fresh) continues after any stop, and pays for
+    none twice.
     """
     from curate import Endpoint, Generate, Pipeline, Tokenize, read
 
@@ -74,12 +75,20 @@ def generate(inputs: tuple[str, ...], model: str, url: str | None, tokenizer: st
 
 
 def _formatting(source: "Source", column: str | None, out: str | None) -> "list[Stage]":
-    """Not for `messages`: the formatter would drop the conversations that await a reply."""
+    """Not for `messages`, nor for requests with no reply yet: the formatter would drop them, or their context."""
     from curate import InstructionDataFormatter
-    from curate.chat.names import CONTENT, clean
+    from curate.chat.names import CONTENT, CONTEXT, REPLY, SOURCE_COLUMNS, SYSTEM, clean
+    from curate.generation.requests import PROMPT_COLUMNS
     from curate.io.destination import Destination
 
     first = next(source.head(None if out is None else Destination(out).location), None)
     names = set() if first is None else set(first.schema.names)
-    is_plain = column is not None or "messages" in names or CONTENT.isdisjoint(map(clean, names))
-    return [] if is_plain else [InstructionDataFormatter()]
+    if first is None or column is not None or "messages" in names or CONTENT.isdisjoint(map(clean, names)):
+        return []
+    blank = {name for name in REPLY if name in names and not any(first.column(name).to_pylist())}
+    beside = {*CONTEXT, "history", *blank}
+    read_as_is = {*PROMPT_COLUMNS, *beside, *SYSTEM, "tools", "label"}
+    has_others = any(clean(name) in SOURCE_COLUMNS for name in names - read_as_is)
+    # A prompt alone may be a tree, a transcript or JSON text, which only the formatter reads.
+    is_alone = "prompt" in names and names.isdisjoint(beside)
+    return [InstructionDataFormatter()] if has_others or is_alone else []
