@@ -106,7 +106,9 @@ class StopAt(Callback):
 
 
 def sft(model, callbacks=(), optimizer=None, tokenizer=None, **settings):
-    """A quiet trainer that computes the same on every machine."""
+    """A quiet trainer that computes the same on every machine. `optimizer` is a class, or the config's name for one."""
+    if isinstance(optimizer, str):
+        optimizer, settings = None, settings | {"optimizer": optimizer}
     usual = {"device": "cpu", "precision": "fp32", "progress": False, "learning_rate": 0.01, "num_epochs": 1}
     config = SFTConfig(**usual | settings)
     return SFTTrainingPipeline(model, config, callbacks=callbacks, optimizer=optimizer, tokenizer=tokenizer)

@@ -48,6 +48,9 @@ if TYPE_CHECKING:
     from curate_train.models.loading import load_model as load_model
     from curate_train.models.loading import save_model as save_model
     from curate_train.models.scoring import load_reward_model as load_reward_model
+    from curate_train.precision.float8_config import FP8TrainingConfig as FP8TrainingConfig
+    from curate_train.precision.policy import MixedPrecision as MixedPrecision
+    from curate_train.precision.scaler import LossScaler as LossScaler
     from curate_train.rewards.composite import CompositeRewardFunction as CompositeRewardFunction
     from curate_train.rewards.model import ModelRewardFunction as ModelRewardFunction
     from curate_train.rewards.rules import RuleBasedRewardFunction as RuleBasedRewardFunction
@@ -130,6 +133,7 @@ _HOMES = {
     "DrGRPOConfig": "trainers.grpo",
     "DrGRPOTrainer": "trainers.grpo",
     "DyLoraConfig": "adapters.dylora",
+    "FP8TrainingConfig": "precision.float8_config",
     "FeatureDistillationLoss": "distillation.criteria",
     "FineTuneConfiguration": "transfer.config",
     "GRPOConfig": "trainers.grpo",
@@ -151,6 +155,8 @@ _HOMES = {
     "LoraAdapterCache": "adapters.cache",
     "LoraConfig": "adapters.lora",
     "LoraLayer": "adapters.lora",
+    "LossScaler": "precision.scaler",
+    "MixedPrecision": "precision.policy",
     "ModelRewardFunction": "rewards.model",
     "ORPOConfig": "trainers.preference",
     "ORPOTrainer": "trainers.preference",

@@ -89,6 +89,12 @@ def test_a_student_learns_from_a_few_stored_tokens(saved):
     assert distil(student, teacher, temperature=1.0).evaluate(held_out)["eval_kl"] < 0.7 * before
 
 
+def test_targets_that_hold_little_of_the_probability_are_pointed_out(saved, caplog):
+    for top_k, warnings in ((60, 0), (2, 1)):
+        distil(llm(), batch_size=4).train(TeacherTargets(saved, top_k=top_k, **EXACT)(ROWS))
+        assert caplog.text.count("of the teacher's probability") == warnings
+
+
 def test_a_long_document_is_read_in_windows_and_its_targets_follow_the_cuts(saved):
     ids, teacher = [number * 7 % 61 for number in range(45)], teacher_of()
     stage = TeacherTargets(saved, top_k=3, window=20, **EXACT)

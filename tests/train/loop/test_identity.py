@@ -83,7 +83,7 @@ def test_other_optimizer_settings_or_evaluation_data_are_refused(tmp_path, momen
 
 
 def second_rank_reports(monkeypatch, change):
-    monkeypatch.setattr(ranks, "gather", lambda value: [value, change(copy.deepcopy(value))])
+    monkeypatch.setattr(ranks, "everyone", lambda value: [value, change(copy.deepcopy(value))])
 
 
 @pytest.mark.parametrize("name", ["learning_rate", "hash of the frozen weights", "number of steps"])
@@ -95,8 +95,8 @@ def test_ranks_that_differ_are_refused(monkeypatch, name):
 
 def test_a_checkpoint_that_only_one_rank_sees_is_refused(tmp_path, monkeypatch):
     CheckpointManager(tmp_path).save(nn.Linear(1, 1), 5)
-    second_rank_reports(monkeypatch, lambda _: None)
-    with pytest.raises(SettingError, match=r"steps \[5, None\]. They must share"):
+    second_rank_reports(monkeypatch, lambda _: ())
+    with pytest.raises(SettingError, match=r"\[.step-00000005., None\]. They must share"):
         CheckpointManager(tmp_path).restore(nn.Linear(1, 1))
 
 

@@ -145,9 +145,10 @@ CHANGE_THE_WEIGHTS = {
     "shuffle": False,
     "precision": "bf16",
 }
-# In this folder, or with the reporters.
 HAVE_TESTS_OF_THEIR_OWN = {
-    "gradient_checkpointing",
+    *("gradient_checkpointing", "gradient_checkpointing_interval", "offload_activations", "compile"),
+    *("optimizer", "optimizer_block_size", "fp8", "quantization_aware", "distribution", "tensor_parallel"),
+    *("initial_loss_scale", "loss_scale_window", "loss_scale_factor"),
     *("device", "fuse_layers", "pass_tokens", "max_skipped_steps", "max_seq_length", "eval_every_n_steps"),
     *("eval_at_start", "max_eval_batches", "best_metric", "lower_is_better", "early_stopping_patience"),
     *("early_stopping_min_delta", "restore_best", "checkpoint_dir", "save_every_n_steps", "keep_last"),

@@ -21,6 +21,7 @@ from curate_train.adapters.targets import ALL_LINEAR
 from curate_train.cli.commands import Training
 from curate_train.cli.judges import FLAGS
 from curate_train.loop.config import LoopConfig
+from curate_train.precision.float8_config import FP8TrainingConfig
 
 FULL = "full"
 # Each method's config class, by its name in curate_train.
@@ -141,6 +142,7 @@ def parse_options(command: str, training: Training, arguments: Sequence[str]) ->
         for name in ("checkpoint_dir", "save_every_n_steps", "keep_last", "restore_best"):
             if settings[name] != getattr(config_type, name):
                 raise SettingError(f"{name} has no effect with --checkpoints false. Leave one of them out.")
+    settings["fp8"] = FP8TrainingConfig(**_fields_of(FP8TrainingConfig, settings["fp8"]))
     settings["log_dir"] = settings["log_dir"] or job.out
     adapter = adapter_type and parser.instantiate(parsed).adapter
     groups = [FLAGS[keyword] for keyword in training.keywords]

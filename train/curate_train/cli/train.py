@@ -5,6 +5,7 @@ import shlex
 import signal
 import sys
 import threading
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,9 @@ from curate_train.adapters.qlora import QLoraConfig
 from curate_train.cli import output
 from curate_train.cli.commands import Training
 from curate_train.cli.general import check_exists, describe_mix
+from curate_train.cli.launch import joined
 from curate_train.cli.options import Job, Options, parse_options
+from curate_train.loop import ranks
 from curate_train.loop.callbacks import Callback, Record, TrainingRun
 from curate_train.loop.checkpoints import CheckpointManager
 from curate_train.models.loading import load_model, save_model
@@ -34,11 +37,18 @@ _DTYPES = {"auto": None, "bf16": torch.bfloat16, "fp32": torch.float32}
 
 def run_command(command: str, training: Training, arguments: list[str]) -> None:
     trainer_type, options = getattr(curate_train, training.trainer), parse_options(command, training, arguments)
+    with joined(options.config.device):
+        _run(trainer_type, options)
+
+
+def _run(trainer_type: Any, options: Options) -> None:
+    """Every process trains, and the first alone owns the folder."""
     job, config, out = options.job, options.config, Path(options.job.out).expanduser()
     source = output.model_in(job.model)
     _check(options, source, out)
     hide_bars_in_logs()
-    with output.claimed(out):
+    with ExitStack() as stack:
+        ranks.on_first(lambda: stack.enter_context(output.claimed(out)))
         resumes = config.checkpoint_dir is not None and CheckpointManager(config.checkpoint_dir).checkpoints()
         if (earlier := output.results(out)) and not resumes:
             raise SettingError(
@@ -51,17 +61,19 @@ def run_command(command: str, training: Training, arguments: list[str]) -> None:
         callbacks = [_Admission(out, settings), *([stop] if job.checkpoints else [])]
         trainer = trainer_type(model, config, callbacks=callbacks, **keywords)
         run = trainer.train(job.data, job.evaluate and job.eval_data)
-        if stop.received and run.stopped == "requested" and run.step < run.total_steps:
-            click.echo(f"Stopped at step {run.step} of {run.total_steps}. The same command continues.", err=True)
-            sys.exit(128 + stop.received)
+        received = max(ranks.everyone(stop.received))
+        if received and run.stopped == "requested" and run.step < run.total_steps:
+            if ranks.is_first():
+                click.echo(f"Stopped at step {run.step} of {run.total_steps}. The same command continues.", err=True)
+            sys.exit(128 + received)
+        if not ranks.is_first():
+            return
         _write_results(model, out, job, _mark_of(run))
     show_summary(run, out)
 
 
 def _check(options: Options, source: str, out: Path) -> None:
     """What can be seen before a model is loaded."""
-    if os.environ.get("WORLD_SIZE", "1") != "1":
-        raise SettingError("curate-train runs in one process. Under torchrun, call the trainer from a script.")
     check_exists(options.job.data, options.job.eval_data)
     config = options.config
     for name, path in (("model", source), ("checkpoint_dir", config.checkpoint_dir), ("log_dir", config.log_dir)):
@@ -117,7 +129,7 @@ def _write_results(model: nn.Module, out: Path, job: Job, mark: str) -> None:
 
 
 def hide_bars_in_logs() -> None:
-    if not sys.stderr.isatty():
+    if not sys.stderr.isatty() or not ranks.is_first():
         disable_progress_bar()
 
 
@@ -148,6 +160,9 @@ class _Admission(Callback):
         self._out, self._settings = out, settings
 
     def on_train_begin(self, run: TrainingRun) -> None:
+        ranks.on_first(lambda: self._admit(run))
+
+    def _admit(self, run: TrainingRun) -> None:
         for result in output.results(self._out):
             if not output.is_of_run(result, _mark_of(run)):
                 raise SettingError(

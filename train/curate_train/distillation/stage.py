@@ -7,7 +7,7 @@ targets would not fit in memory, and a kill would lose them all.
 from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -39,7 +39,6 @@ from curate_train.data.sequences import IDS, Sequences, ids_of, sequences_of
 from curate_train.distillation.stored import TopTargets, to_column, top_targets
 from curate_train.forward.frozen import frozen
 from curate_train.forward.inner import InnerModel
-from curate_train.loop.config import Precision
 from curate_train.losses.blocks import blocks_of
 from curate_train.models.facts import model_facts
 from curate_train.models.loading import load_model
@@ -74,7 +73,7 @@ class TeacherTargets(CorpusStage):
     temperature: float = 4.0
     window: int | None = None
     device: str = "auto"
-    precision: Precision = "auto"
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     batch_tokens: int | None = None
     task_tokens: int = 1 << 17
 
@@ -83,7 +82,7 @@ class TeacherTargets(CorpusStage):
         check_number(self, "top_k", "task_tokens", low=1, whole=True)
         check_positive(self, "temperature")
         check_number(self, "window", low=2, whole=True, optional=True)
-        check_choice(self, "precision", get_args(Precision))
+        check_choice(self, "precision", ("auto", "bf16", "fp16", "fp32"))
 
     @property
     def runs_python(self) -> bool:

@@ -3,12 +3,15 @@
 import logging
 import math
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from curate.errors import SettingError
 from curate_train.loop import ranks
+from curate_train.parallel.gradients import sum_over_ranks, total_norm
+from curate_train.parallel.shards import SHARD_OF, is_spread, local
 
 log = logging.getLogger("curate")
 
@@ -36,12 +39,21 @@ class GradientAccumulator:
                 "trainers do, and run the model under torch.autocast."
             )
         self._sums: dict[nn.Parameter, Tensor] = {}
-        self.count = 0.0
+        self._shards: dict[nn.Parameter, nn.Parameter] = {}
+        self.mesh: Any = None
+        self.count, self.loss_scale = 0.0, 1.0
         self.reset()
+
+    def use_local_shards(self) -> list[nn.Parameter]:
+        """Parameters for an optimizer that need not know DTensors: for a spread weight, this process's part of it."""
+        for weight in filter(is_spread, self.parameters):
+            self._shards[weight] = nn.Parameter(local(weight))
+            vars(self._shards[weight])[SHARD_OF] = weight
+        return [self._shards.get(weight, weight) for weight in self.parameters]
 
     def accumulate(self, loss_sum: Tensor, count: float) -> None:
         """`loss_sum` is the sum, not the mean, of `count` terms."""
-        loss_sum.backward()
+        ranks.before_backward(loss_sum if self.loss_scale == 1 else loss_sum * self.loss_scale).backward()
         self.count += count
         for weight in self._narrow:
             if weight.grad is not None:
@@ -64,6 +76,7 @@ class GradientAccumulator:
         In that case, or if the norm is not finite, the weights and the optimizer stay as they are. Otherwise `after` is
         called, while the gradients are still there.
         """
+        ranks.settle()
         self._sums |= {weight: weight.grad for weight in self.parameters if weight.grad is not None}
         reports = ranks.gather((self.count, [weight in self._sums for weight in self.parameters]))
         count = sum(count for count, _ in reports)
@@ -72,13 +85,17 @@ class GradientAccumulator:
             self.reset()
             return None
         sums = [self._sums[w] if w in self._sums else torch.zeros_like(w, dtype=torch.float32) for w in used]
-        ranks.sum_in_place(sums)
-        norm = float(nn.utils.get_total_norm(sums, foreach=True)) / count
+        parts, count = [*map(local, sums)], count * self.loss_scale
+        sum_over_ranks(used, parts, self.mesh)
+        norm = total_norm(used, parts) / count
         if math.isfinite(norm):
             clipped = min(1.0, max_grad_norm / (norm + 1e-6)) if max_grad_norm else 1.0
-            torch._foreach_mul_(sums, clipped / count)
+            torch._foreach_mul_(parts, clipped / count)
             for weight, total in zip(used, sums, strict=True):
                 weight.grad = total.to(weight.dtype)
+                if (shard := self._shards.get(weight)) is not None:
+                    shard.data = local(weight)
+                    shard.grad = local(weight.grad)
             optimizer.step()
             if after is not None:
                 after()
@@ -87,5 +104,5 @@ class GradientAccumulator:
 
     def reset(self) -> None:
         self._sums, self.count = {}, 0.0
-        for weight in self.parameters:
+        for weight in (*self.parameters, *self._shards.values()):
             weight.grad = None

@@ -17,9 +17,9 @@ from torch.optim import Optimizer
 
 from curate.errors import CurateError, InputError, SettingError
 from curate.settings import check_flags, check_number
-from curate_train.loop import ranks
+from curate_train.loop import pieces, ranks
 from curate_train.loop.storage import PARTIAL, Damaged, read_state, read_summary, remove_state, write_state
-from curate_train.models.weights import copy_or_mismatch, mismatch_of
+from curate_train.models.weights import mismatch_of
 
 log = logging.getLogger("curate")
 _NAME = re.compile(r"step-(\d{8,})")
@@ -36,7 +36,8 @@ class Restored:
 class CheckpointManager:
     """Saves what trains, the model's buffers, the optimizer and any `extra` state as `step-00000500/`.
 
-    Frozen weights are not saved. Under torch.distributed, call it on every rank; the first one writes.
+    Frozen weights are not saved. Under torch.distributed, call it on every rank. Each writes its shards of
+    weights that are DTensors, and any other number of ranks can read them.
     """
 
     checkpoint_dir: str | os.PathLike[str]
@@ -90,7 +91,7 @@ class CheckpointManager:
         if not self.is_due(step, metrics):
             return None
         path, name = self.save(model, step, metrics, optimizer=optimizer, extra=extra), self.save_on_best_metric
-        if name is not None and name not in (metrics or {}) and ranks.rank() == 0 and self.best() is None:
+        if name is not None and name not in (metrics or {}) and ranks.is_first() and self.best() is None:
             given = ", ".join(metrics or {}) or "none"
             log.warning(f"No checkpoint is the best yet: save_on_best_metric is {name!r}, and the metrics are {given}.")
         return path
@@ -112,25 +113,28 @@ class CheckpointManager:
         path = self.folder / f"step-{step:08d}"
         figures = {name: float(value) for name, value in (metrics or {}).items() if hasattr(value, "__float__")}
 
-        def write() -> None:
+        def make_room() -> None:
             if (newest := max([path, *self.checkpoints()], key=_age)) != path:
                 raise SettingError(
                     f"{newest} is later than step {step}, and a restore would take it. Restore it first, move it away, "
                     "or choose another checkpoint_dir."
                 )
-            parts = {"model": _changing(model), "optimizer": optimizer and optimizer.state_dict(), "extra": extra}
-            try:
-                for leftover in self.folder.glob(f"{PARTIAL}*"):
-                    shutil.rmtree(leftover)
-                write_state(path, {"step": step, "metrics": figures}, parts)
-            except (OSError, SafetensorError) as error:
-                raise CurateError(f"{path} could not be written ({error}). Earlier checkpoints are whole.") from error
+            for leftover in self.folder.glob(f"{PARTIAL}*"):
+                shutil.rmtree(leftover)
+
+        def prune() -> None:
             best = self.best()
             for old in self.checkpoints()[: -self.keep_last] if self.keep_last else ():
                 if old not in (best, path):
                     remove_state(old)
 
-        ranks.on_first(write)
+        try:
+            ranks.on_first(make_room)
+            common, own = pieces.divide(_changing(model), optimizer)
+            write_state(path, {"step": step, "metrics": figures}, common | {"extra": extra}, own)
+        except (OSError, SafetensorError) as error:
+            raise CurateError(f"{path} could not be written ({error}). Earlier checkpoints are whole.") from error
+        ranks.on_first(prune)
         return path
 
     def restore(
@@ -147,17 +151,17 @@ class CheckpointManager:
         """
         damaged: list[tuple[Path, Damaged]] = []
         restored = None
-        for candidate in [Path(path).expanduser()] if path else reversed(self.checkpoints()):
+        candidates = [Path(path).expanduser()] if path else self.checkpoints()[::-1]
+        if len(set(seen := ranks.everyone(tuple(each.name for each in candidates)))) > 1:
+            newest = [names[0] if names else None for names in seen]
+            raise SettingError(f"The ranks find different checkpoints in {self.folder}: {newest}. They must share it.")
+        for candidate in candidates:
             try:
                 parts = read_state(candidate)
                 restored = Restored(candidate, read_summary(candidate)["step"], parts["extra"])
                 break
             except Damaged as error:
                 damaged.append((candidate, error))
-        if len(set(seen := ranks.gather(restored and restored.step))) > 1:
-            raise SettingError(
-                f"The ranks find different checkpoints in {self.folder}, of the steps {seen}. They must share it."
-            )
         if restored is None:
             if damaged:
                 raise InputError(f"{damaged[0][1]}, and there is no whole checkpoint. Move it away to start afresh.")
@@ -165,7 +169,7 @@ class CheckpointManager:
         if check is not None:
             check(restored)
         _load(restored.path, parts, model, optimizer)
-        for folder, cause in damaged if ranks.rank() == 0 else ():
+        for folder, cause in damaged if ranks.is_first() else ():
             # Out of the way, as it would otherwise count among those that are kept.
             shutil.rmtree(aside := folder.with_name(f"damaged-{folder.name}"), ignore_errors=True)
             log.warning(f"{cause}. It is now {folder.rename(aside).name}, and {restored.path.name} is used.")
@@ -186,11 +190,11 @@ def _changing(model: nn.Module) -> dict[str, Tensor]:
 def _load(path: Path, parts: Mapping[str, Any], model: nn.Module, optimizer: Optimizer | None) -> None:
     if optimizer is not None and parts["optimizer"] is None:
         raise InputError(f"{path} was saved without an optimizer.")
-    if mismatch := mismatch_of(parts["model"], _changing(model)):
+    if mismatch := mismatch_of(pieces.saved_shapes(parts), _changing(model)):
         raise InputError(f"{path} is of another model: {mismatch}. Choose another checkpoint_dir.")
     if optimizer is not None:
         try:
-            optimizer.load_state_dict(parts["optimizer"])
+            optimizer.load_state_dict(pieces.optimizer_state(parts, optimizer))
         except ValueError as error:
             raise InputError(f"{path} is of another optimizer: {error}.") from error
-    copy_or_mismatch(parts["model"], _changing(model))
+    pieces.fill_weights(parts, _changing(model))

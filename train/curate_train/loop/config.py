@@ -9,12 +9,15 @@ from typing import Literal, get_args
 
 from curate.errors import SettingError
 from curate.settings import check_choice, check_flags, check_number, refuse
+from curate_train.loop.combinations import check_combination
+from curate_train.precision.float8_config import FP8TrainingConfig
 
 Schedule = Literal["cosine", "linear", "constant"]
-Precision = Literal["auto", "bf16", "fp32"]
-
+Precision = Literal["auto", "bf16", "fp16", "fp32", "fp8"]
+OptimizerName = Literal["adamw", "adam8bit", "paged_adam8bit"]
 
 _FALLING, _RISING = r"eval_((.+_)?loss(_.+)?|kl|perplexity|mae_.+)", r"eval_(accuracy|margin|reward(/.+)?)"
+_USUAL_FP8 = FP8TrainingConfig()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +32,8 @@ class LoopConfig:
         learning_rate: The peak learning rate.
         warmup_steps: Steps in which the learning rate rises from 0.
         lr_schedule: How it falls to 0 afterwards.
+        optimizer: adam8bit holds AdamW's moments in 8 bits. paged_adam8bit also keeps them on the host.
+        optimizer_block_size: How many of those numbers share a scale.
         weight_decay: AdamW's, for matrices only.
         adam_beta1: The decay of AdamW's first moment.
         adam_beta2: The decay of its second moment.
@@ -37,10 +42,22 @@ class LoopConfig:
         seed: Decides the order of the rows, and dropout.
         shuffle: Whether each epoch has an order of its own.
         device: auto, cpu, cuda or cuda:N.
-        precision: The format of matrix products. auto is BF16 where the hardware has it.
+        precision: The format of matrix products. auto is BF16 where the hardware has it. fp16 scales the loss. fp8
+            is for the linear layers of the blocks, with auto for the rest.
+        initial_loss_scale: With fp16, what the loss is first multiplied by.
+        loss_scale_window: Steps without an overflow after which that scale rises.
+        loss_scale_factor: By what it rises, and falls after an overflow.
+        fp8: With precision fp8, its formats and scales.
+        quantization_aware: Round the weights of linear layers to this format in the forward pass, so that the model
+            learns to bear it.
         fuse_layers: Whether norms, gated activations and rotary positions use our own backward passes.
         gradient_checkpointing: Whether each block runs again in the backward pass, which saves memory and changes no
             gradient.
+        gradient_checkpointing_interval: Keep only the input of every so many blocks. sqrt is the root of their number.
+        offload_activations: Whether those inputs wait in the host's memory.
+        compile: Whether the blocks run through torch.compile.
+        distribution: With several processes: ddp has the whole model on each, and fsdp shards it over them.
+        tensor_parallel: How many processes share each layer, and the same rows.
         pass_tokens: Micro-batches are cut between sequences into passes of about this many tokens, which saves
             memory and changes no gradient. By default 1,024 on a CPU, and no limit on a GPU.
         max_skipped_steps: A step whose loss or gradient is not finite is skipped. More than this many in a row is an
@@ -68,6 +85,8 @@ class LoopConfig:
     learning_rate: float = 2e-4
     warmup_steps: int = 0
     lr_schedule: Schedule = "cosine"
+    optimizer: OptimizerName = "adamw"
+    optimizer_block_size: int = 2048
     weight_decay: float = 0.0
     adam_beta1: float = 0.9
     adam_beta2: float = 0.999
@@ -77,8 +96,18 @@ class LoopConfig:
     shuffle: bool = True
     device: str = "auto"
     precision: Precision = "auto"
+    initial_loss_scale: float = 65536.0
+    loss_scale_window: int = 2000
+    loss_scale_factor: float = 2.0
+    fp8: FP8TrainingConfig = _USUAL_FP8
+    quantization_aware: Literal["int8", "int4"] | None = None
     fuse_layers: bool = True
     gradient_checkpointing: bool = False
+    gradient_checkpointing_interval: int | Literal["sqrt"] = 1
+    offload_activations: bool = False
+    compile: bool = False
+    distribution: Literal["ddp", "fsdp"] = "ddp"
+    tensor_parallel: int = 1
     pass_tokens: int | None = None
     max_skipped_steps: int = 10
     eval_every_n_steps: int | None = None
@@ -138,6 +167,25 @@ class LoopConfig:
         ):
             if getattr(self, name) and given is None:
                 raise SettingError(f"{type(self).__name__}: {name} needs {needed}.")
+        self._check_strategies()
+
+    def _check_strategies(self) -> None:
+        check_choice(self, "optimizer", get_args(OptimizerName))
+        check_choice(self, "quantization_aware", (None, "int8", "int4"))
+        check_choice(self, "distribution", ("ddp", "fsdp"))
+        check_flags(self, "offload_activations", "compile")
+        check_number(self, "optimizer_block_size", "loss_scale_window", "tensor_parallel", low=1, whole=True)
+        check_number(self, "initial_loss_scale", low=1, high=2.0**64)
+        check_number(self, "loss_scale_factor", low=1.001, high=2.0**16)
+        if (interval := self.gradient_checkpointing_interval) != "sqrt" and (type(interval) is not int or interval < 1):
+            refuse(self, "gradient_checkpointing_interval", 'a whole number of at least 1, or "sqrt"')
+        if not isinstance(self.fp8, FP8TrainingConfig):
+            refuse(self, "fp8", "an FP8TrainingConfig")
+        check_combination(self, LoopConfig)
+
+    @property
+    def _spreads(self) -> bool:
+        return self.distribution == "fsdp" or self.tensor_parallel > 1
 
     @property
     def logs(self) -> Path | None:

@@ -23,12 +23,14 @@ from curate_train.models.weights import sample_digest
 _FREE = {
     *("num_epochs", "max_steps", "batch_size", "gradient_accumulation_steps", "max_skipped_steps", "max_seq_length"),
     *("device", "precision", "fuse_layers", "gradient_checkpointing", "pass_tokens", "sampling_batch_size"),
+    *("gradient_checkpointing_interval", "offload_activations", "compile", "distribution", "tensor_parallel"),
+    *("initial_loss_scale", "loss_scale_window", "loss_scale_factor"),
     *("eval_every_n_steps", "eval_at_start", "early_stopping_patience", "early_stopping_min_delta", "restore_best"),
     *("checkpoint_dir", "save_every_n_steps", "keep_last", "log_dir", "tensorboard", "progress"),
 }
 _DATA = "hash of the data and its order"
 # The optimizer's settings that the config has too, or that only choose an implementation.
-_FREE_IN_OPTIMIZER = {"lr", "weight_decay", "fused", "foreach", "capturable"}
+_FREE_IN_OPTIMIZER = {"lr", "weight_decay", "fused", "foreach", "capturable", "paged"}
 
 
 def identity(model: nn.Module, config: LoopConfig, optimizer: Optimizer, data: str) -> dict[str, Any]:
@@ -74,7 +76,7 @@ def check_same(path: Path, saved: Mapping[str, Any], now: Mapping[str, Any]) -> 
 
 
 def check_ranks_agree(own: Mapping[str, Any]) -> None:
-    first, *others = ranks.gather(own)
+    first, *others = ranks.everyone(own)
     for rank, other in enumerate(others, 1):
         if first[_DATA] != other[_DATA]:
             raise SettingError("The ranks have different data or seeds. Give each all of it: they take their own rows.")

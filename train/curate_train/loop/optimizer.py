@@ -1,6 +1,7 @@
-"""The run's optimizer: AdamW, or the user's own on the same parameter groups."""
+"""The run's optimizer: AdamW, Adam8bit, or the user's own on the same parameter groups."""
 
 import inspect
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,9 +10,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from curate.errors import SettingError
+from curate_train.loop import ranks
 from curate_train.loop.config import LoopConfig
+from curate_train.parallel.shards import weight_of
 
 OptimizerFactory = Callable[[list[dict[str, Any]]], Optimizer]
+_BY_ELEMENT = ("SGD", "Adam", "AdamW", "Adam8bit", "Adamax", "Adadelta", "Adagrad", "NAdam", "RAdam", "RMSprop")
 
 
 def build_optimizer(
@@ -27,13 +31,25 @@ def build_optimizer(
         for decays, decay in ((True, config.weight_decay), (False, 0.0))
         if (chosen := [weight for weight in weights if (weight.ndim > 1) == decays and rates.get(weight) == rate])
     ]
-    if make is None:
-        betas = (config.adam_beta1, config.adam_beta2)
+    betas = (config.adam_beta1, config.adam_beta2)
+    if make is None and config.optimizer == "adamw":
         return torch.optim.AdamW(groups, betas=betas, eps=config.adam_epsilon, fused=True)
+    if make is None:
+        from curate_train.optim.adam8bit import Adam8bit
+
+        paged = config.optimizer == "paged_adam8bit"
+        return Adam8bit(
+            groups, betas=betas, eps=config.adam_epsilon, block_size=config.optimizer_block_size, paged=paged
+        )
     optimizer = make(groups)
     if not isinstance(optimizer, Optimizer):
         raise SettingError(f"optimizer must give a torch.optim.Optimizer, and gave a {type(optimizer).__name__}.")
     _refuse_overruled(optimizer, config)
+    name = type(optimizer).__name__
+    if any(weight_of(each) is not each for each in weights) and name not in _BY_ELEMENT and ranks.is_first():
+        logging.getLogger("curate").warning(
+            f"{name} is given each process's part of a weight. That is right only if it updates each number on its own."
+        )
     return optimizer
 
 

@@ -34,7 +34,7 @@ def _run(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
 
 
 @contextmanager
-def recomputing(model: nn.Module) -> Iterator[None]:
+def recomputing(model: nn.Module, interval: int | str = 1, offload: bool = False) -> Iterator[None]:
     if not (own := {block: vars(block).get("forward") for block in _blocks(model)}):
         raise SettingError("gradient_checkpointing: transformers marks no block of this model for it. Turn it off.")
     for block in own:

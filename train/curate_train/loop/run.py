@@ -15,7 +15,6 @@ import torch
 
 from curate.errors import CurateError, SettingError
 from curate_train.data.feed import Source, Step
-from curate_train.fused.swap import fused_layers
 from curate_train.loop import ranks
 from curate_train.loop.accumulator import GradientAccumulator
 from curate_train.loop.callbacks import Callback, Record, TrainingRun, make_plain
@@ -26,11 +25,13 @@ from curate_train.loop.hooks import hooks_in
 from curate_train.loop.identity import StartingWeights, check_ranks_agree, check_same, identity, sole_use
 from curate_train.loop.optimizer import OptimizerFactory as OptimizerFactory
 from curate_train.loop.optimizer import build_optimizer
-from curate_train.loop.recompute import recomputing
-from curate_train.loop.step import describe_skip, evaluate, take_step
+from curate_train.loop.step import OVERFLOW, describe_skip, evaluate, take_step
+from curate_train.loop.strategies import prepared
 from curate_train.models.parts import evaluating
 from curate_train.objectives.objective import Objective
-from curate_train.precision.policy import autocast, choose_device, choose_dtype, master_weights
+from curate_train.parallel.shards import is_spread
+from curate_train.precision.policy import autocast, choose_device, choose_dtype
+from curate_train.precision.scaler import LossScaler
 
 log = logging.getLogger("curate")
 _NEED_EVAL_DATA = ("eval_every_n_steps", "max_eval_batches", "early_stopping_patience", "restore_best")
@@ -45,22 +46,7 @@ class Loop:
         ranks.check_joined()
 
     def _prepare(self, stack: ExitStack, trains: bool = True) -> None:
-        """Everything but the move to the device is undone when the stack closes."""
-        if self.device.type == "cuda":
-            stack.enter_context(torch.cuda.device(self.device))
-        stack.enter_context(torch.random.fork_rng([self.device] if self.device.type == "cuda" else []))
-        self.model.to(self.device)
-        stack.enter_context(master_weights(self.model, self.dtype, trains))
-        stack.enter_context(evaluating(self.model, training=True))
-        for module in list(self.model.modules()):
-            if (while_training := getattr(type(module), "while_training", None)) is not None:
-                stack.enter_context(while_training(module))
-        with self.autocast():
-            if self.config.fuse_layers:
-                stack.enter_context(fused_layers(self.model))
-            stack.enter_context(self.objective.active())
-        if self.config.gradient_checkpointing:
-            stack.enter_context(recomputing(self.model))
+        self.mesh = stack.enter_context(prepared(self.objective, self.config, self.device, self.dtype, trains))
 
     @contextmanager
     def _usable(self) -> Iterator[None]:
@@ -104,15 +90,18 @@ class Loop:
             self._prepare(stack)
             self.checkpoints = self._checkpoint_manager(stack)
             self.accumulator = GradientAccumulator(self.model.parameters())
+            self.accumulator.mesh, self.scaler = self.mesh, None
+            if config.precision == "fp16":
+                self.scaler = LossScaler(config.initial_loss_scale, config.loss_scale_window, config.loss_scale_factor)
             self.hooks = hooks_in(self.model)
             rates = {weight: rate for hooks in self.hooks for weight, rate in hooks.learning_rates().items()}
-            self.optimizer = build_optimizer(self.accumulator.parameters, rates, config, make_optimizer)
+            self.optimizer = build_optimizer(self.accumulator.use_local_shards(), rates, config, make_optimizer)
             self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
             self.identity = identity(run.model, config, self.optimizer, feed.fingerprint) | self.objective.identity()
             if self.eval_feed is not None:
                 self.identity["hash of the evaluation data"] = self.eval_feed.fingerprint[:16]
             check_ranks_agree(self.identity | {"number of steps": total_steps})
-            ranks.copy_from_first(self.accumulator.parameters)
+            ranks.copy_from_first([weight for weight in self.accumulator.parameters if not is_spread(weight)])
             self.start = StartingWeights(run.model)
             self._resume()
             for hooks in self.hooks:
@@ -152,6 +141,7 @@ class Loop:
             "history": run.history,
             "evaluations": run.evaluations,
             "objective": self.objective.state_dict(),
+            "loss_scale": self.scaler and self.scaler.state_dict(),
         }
         run.last_checkpoint = checkpoints.save(
             self.model, run.step, run.history[-1], optimizer=self.optimizer, extra=extra
@@ -172,6 +162,8 @@ class Loop:
             return
         self.feed.load_state_dict(found.extra["data"])
         self.objective.load_state_dict(found.extra.get("objective", {}))
+        if self.scaler is not None and found.extra.get("loss_scale"):
+            self.scaler.load_state_dict(found.extra["loss_scale"])
         run.history, run.evaluations = found.extra["history"], found.extra["evaluations"]
         run.resumed_from = run.last_checkpoint = found.path
         before = found.extra["total_steps"]
@@ -191,7 +183,7 @@ class Loop:
         record["seconds"] = time.perf_counter() - began
         record["tokens_per_second"] = record["tokens"] / record["seconds"]
         run.history.append(record)
-        if "skipped" in record:
+        if record.get("skipped", OVERFLOW) != OVERFLOW:
             self._report_skip(record)
         is_due = run.step % config.eval_every_n_steps == 0 if config.eval_every_n_steps else step.ends_epoch
         if self.eval_feed is not None and (is_due or run.step == run.total_steps):
@@ -210,7 +202,15 @@ class Loop:
                 stack.callback(hooks.after_step)
             clip = self.config.max_grad_norm
             return take_step(
-                self.objective, step, self.accumulator, self.optimizer, clip, self.autocast, self.hooks, number
+                self.objective,
+                step,
+                self.accumulator,
+                self.optimizer,
+                clip,
+                self.autocast,
+                self.hooks,
+                number,
+                self.scaler,
             )
 
     def _report_skip(self, record: Record) -> None:
@@ -247,7 +247,7 @@ class Loop:
             best, since = (score, 0) if score < best - config.early_stopping_min_delta else (best, since + 1)
         if config.early_stopping_patience and since >= config.early_stopping_patience:
             run.stopped = "early"
-        run.stopped = next(filter(None, ranks.gather(run.stopped)), None)
+        run.stopped = next(filter(None, ranks.everyone(run.stopped)), None)
         return run.stopped is not None
 
     def _finish(self) -> None:
@@ -268,5 +268,5 @@ class Loop:
 
 
 def _warn(message: str) -> None:
-    if ranks.rank() == 0:
+    if ranks.is_first():
         log.warning(message)

@@ -17,10 +17,12 @@ from curate_train.loop.callbacks import Record
 from curate_train.loop.hooks import StepHooks
 from curate_train.models.parts import evaluating
 from curate_train.objectives.objective import Loss, Objective, Pass
+from curate_train.precision.scaler import LossScaler
 
 log = logging.getLogger("curate")
 Autocast = Callable[[], AbstractContextManager[Any]]
 _ORIGINS_SHOWN = 10
+OVERFLOW = "the gradient overflowed FP16, so the loss scale was lowered"
 
 
 class _Totals:
@@ -59,12 +61,15 @@ def take_step(
     autocast: Autocast,
     hooks: Sequence[StepHooks] = (),
     number: int = 1,
+    scaler: LossScaler | None = None,
 ) -> Record:
     """A step that changed nothing has `skipped` in its record, and if it was not finite the `origins` to blame."""
     totals, seen = _Totals(), []
     totals.add_metrics(step.metrics)
     with autocast():
         passes = objective.passes(step.micro_batches)
+    if scaler is not None:  # The scale is meant for a mean, and the passes give sums.
+        accumulator.loss_scale = scaler.current_scale / max(1, sum(ranks.gather(sum(work.count for work in passes))))
     for work in passes:
         totals.tokens += work.tokens
         if work.count:
@@ -90,6 +95,12 @@ def take_step(
     record["grad_norm"] = norm = accumulator.apply_update(optimizer, max_grad_norm, after_update)
     if norm is None:
         return record | {"skipped": "no row has a target"}
+    if scaler is not None:
+        record["loss_scale"] = scaler.current_scale
+        # What is not finite at a scale of 1 is no overflow.
+        if math.isfinite(norm) or scaler.current_scale > 1:
+            scaler.update(math.isfinite(norm))
+            return record if math.isfinite(norm) else record | {"skipped": OVERFLOW}
     if not math.isfinite(norm):
         blamed = [origin for origins, _ in seen for origin in origins]
         return record | {"skipped": "the gradient is not finite", "origins": _of_all_ranks(blamed)}
@@ -124,6 +135,6 @@ def evaluate(objective: Objective[Any], steps: Iterable[Step], autocast: Autocas
                 if work.count:
                     totals.add(work, loss := objective.loss(work.data))
                     blamed += _not_finite(work.origins, loss.by_origin)
-    if (blamed := _of_all_ranks(blamed)) and ranks.rank() == 0:
+    if (blamed := _of_all_ranks(blamed)) and ranks.is_first():
         log.warning(f"The held-out loss is not finite{_on(blamed)}.")
     return {f"eval_{name}": value for name, value in totals.means().items()}

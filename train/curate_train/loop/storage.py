@@ -12,8 +12,10 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from curate.errors import InputError, SettingError
+from curate_train.loop import ranks
 
-FORMAT_VERSION = 1
+# Version 2 has shards. A checkpoint without any is written as version 1.
+FORMAT_VERSION = 2
 INDEX = "checkpoint.json"
 PARTIAL = ".partial-"
 
@@ -22,27 +24,44 @@ class Damaged(InputError):
     """A file of the folder is missing, or is not as it was written."""
 
 
-def write_state(folder: Path, summary: Mapping[str, Any], parts: Mapping[str, Any]) -> None:
-    """`summary` can be read back by itself. Each part becomes NAME.json, with its tensors in NAME.safetensors."""
+def write_state(folder: Path, summary: Mapping[str, Any], common: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+    """`summary` can be read back by itself. Each part becomes NAME.json, with its tensors in NAME.safetensors.
+
+    Every process calls it, and writes its `own` parts. The first also writes those that are `common`.
+    """
     draft = folder.with_name(PARTIAL + folder.name)
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
+
+    def finish() -> None:
+        hashes = dict(sorted(item for files in written for item in files.items()))
+        index = {"format_version": FORMAT_VERSION if own else 1, **summary, "files": hashes}
+        (draft / INDEX).write_text(json.dumps(index, indent=2))
+        _flush(draft / INDEX)
+        _flush(draft)
+        remove_state(folder)
+        draft.rename(folder)
+        _flush(folder.parent)
+
     try:
-        for name, part in parts.items():
-            tensors: dict[str, Tensor] = {}
-            (draft / f"{name}.json").write_text(json.dumps(_encode(part, tensors, name)))
-            if tensors:
-                save_file(tensors, draft / f"{name}.safetensors")
-        hashes = {path.name: _sha256(path) for path in sorted(draft.iterdir())}
-        (draft / INDEX).write_text(json.dumps({"format_version": FORMAT_VERSION, **summary, "files": hashes}, indent=2))
-        for path in (*draft.iterdir(), draft):
-            _flush(path)
+        ranks.on_first(lambda: (shutil.rmtree(draft, ignore_errors=True), draft.mkdir(parents=True)))
+        written = ranks.on_each(lambda: _write_parts(draft, {**common, **own} if ranks.is_first() else own))
+        ranks.on_first(finish)
     except BaseException:
         shutil.rmtree(draft, ignore_errors=True)
         raise
-    remove_state(folder)
-    draft.rename(folder)
-    _flush(folder.parent)
+
+
+def _write_parts(draft: Path, parts: Mapping[str, Any]) -> dict[str, str]:
+    paths = []
+    for name, part in parts.items():
+        tensors: dict[str, Tensor] = {}
+        paths.append(draft / f"{name}.json")
+        paths[-1].write_text(json.dumps(_encode(part, tensors, name)))
+        if tensors:
+            paths.append(draft / f"{name}.safetensors")
+            save_file(tensors, paths[-1])
+    for path in paths:
+        _flush(path)
+    return {path.name: _sha256(path) for path in paths}
 
 
 def remove_state(folder: Path) -> None:
@@ -63,11 +82,15 @@ def read_summary(folder: Path) -> dict[str, Any]:
 
 
 def read_state(folder: Path) -> dict[str, Any]:
-    """The parts, once every file's hash has been checked."""
+    """The parts, once every file's hash has been checked. The processes share that work."""
+
+    def check() -> None:
+        for name, expected in list(read_summary(folder)["files"].items())[ranks.process() :: ranks.processes()]:
+            if not (folder / name).is_file() or _sha256(folder / name) != expected:
+                raise Damaged(f"{folder / name} is missing or is not as it was written")
+
+    ranks.on_each(check)
     hashes = read_summary(folder)["files"]
-    for name, expected in hashes.items():
-        if not (folder / name).is_file() or _sha256(folder / name) != expected:
-            raise Damaged(f"{folder / name} is missing or is not as it was written")
     parts = {}
     for name in (name.removesuffix(".json") for name in hashes if name.endswith(".json")):
         tensors = load_file(folder / f"{name}.safetensors") if f"{name}.safetensors" in hashes else {}

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
+from curate_train.parallel.shards import whole
+
 _SAMPLE = 64
 
 
@@ -36,6 +38,6 @@ def sample_digest(weights: Iterable[Tensor]) -> str:
     """Of a few values of each tensor, rounded to BF16: quick, and the same in FP32 and BF16."""
     digest = hashlib.sha256()
     for weight in weights:
-        sample = weight.detach().reshape(-1)[:: max(1, weight.numel() // _SAMPLE) | 1]
+        sample = whole(weight).reshape(-1)[:: max(1, weight.numel() // _SAMPLE) | 1]
         digest.update(sample.to("cpu", torch.bfloat16).float().numpy().tobytes())
     return digest.hexdigest()[:16]

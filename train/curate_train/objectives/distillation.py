@@ -3,6 +3,7 @@
 Every part is taken at the position that predicts the target, so all share one denominator.
 """
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from curate_train.distillation.stored import TopTargets
 from curate_train.forward.attention import Glance
 from curate_train.forward.frozen import frozen
 from curate_train.forward.inner import InnerModel, Inside, attention_maps
+from curate_train.loop import ranks
 from curate_train.losses.distillation import attention_error, divergence, top_divergence
 from curate_train.models.weights import sample_digest
 from curate_train.objectives.next_token import cut_batch
@@ -70,6 +72,7 @@ class Distillation(Objective[Exercise]):
         self, student: InnerModel, teacher: InnerModel | None, matchers: nn.ModuleList, lesson: Lesson
     ) -> None:
         self.student, self._teacher, self._matchers, self._lesson = student, teacher, matchers, lesson
+        self._has_looked = False
         projects = next(matchers.parameters(), None) is not None
         self.model = nn.ModuleDict({"student": student.model, "features": matchers}) if projects else student.model
 
@@ -108,6 +111,7 @@ class Distillation(Objective[Exercise]):
                 model.check_ids(batch.input_ids[0], batch.seq_lens, batch.origins)
             if self._teacher is None and TEACHER_TARGETS in rows.schema.names and batch.num_targets:
                 top = stored.from_rows(rows, batch, lesson.temperature, self.student.vocab_size)
+                self._warn_of_thin_targets(top)
             is_sampled = torch.zeros(len(batch.seq_lens), dtype=torch.bool)
             if SAMPLED in rows.schema.names:
                 is_sampled = torch.tensor(to_numpy(rows.column(SAMPLED)))
@@ -118,6 +122,14 @@ class Distillation(Objective[Exercise]):
                 passes.append(Pass(work, part.num_targets, part.input_ids.numel(), part.origins))
                 done += part.num_targets
         return passes
+
+    def _warn_of_thin_targets(self, top: TopTargets) -> None:
+        if not self._has_looked and ranks.is_first() and (mass := 1 - top.logprobs[:, -1].exp().mean()) < 0.5:
+            logging.getLogger("curate").warning(
+                f"The stored tokens hold only {mass:.1%} of the teacher's probability, and so say little. Store them "
+                "at a lower temperature, or with a larger top_k."
+            )
+        self._has_looked = True
 
     def loss(self, data: Exercise) -> Loss:
         lesson, batch, device = self._lesson, data.batch, self.student.device

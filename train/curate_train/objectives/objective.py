@@ -39,6 +39,8 @@ class Objective(ABC, Generic[Data]):
     """`model` holds everything that trains."""
 
     model: nn.Module
+    # Whether each of its passes calls the whole of `subject`, on tokens alone, as FSDP needs.
+    can_spread = True
 
     @abstractmethod
     def active(self) -> AbstractContextManager[Any]:

@@ -16,6 +16,7 @@ from curate_train.forward.replies import reply_logprobs
 from curate_train.loop import ranks
 from curate_train.models.parts import evaluating
 from curate_train.models.weights import sample_digest
+from curate_train.parallel.shards import is_spread, local, original, part_for, whole
 
 
 class Reference:
@@ -31,6 +32,7 @@ class Reference:
             refuse_drawn_ranks(policy, "This trainer")
         self._own, self._fuse = None if model is None else PackedModel(model), fuse
         self._start: dict[nn.Parameter, Tensor] = {}
+        self._swaps: list[tuple[nn.Parameter, Tensor]] = []
 
     @contextmanager
     def active(self, policy: PackedModel) -> Iterator[None]:
@@ -39,11 +41,20 @@ class Reference:
             with frozen(self._own, policy.device, self._fuse):
                 yield
             return
-        for weight in policy.model.parameters():
-            if weight.requires_grad and weight not in self._start:
-                narrow = weight.detach().to(torch.bfloat16, copy=True)
-                self._start[weight] = narrow if torch.equal(narrow.to(weight), weight) else weight.detach().clone()
-        yield
+        ranks.settle()
+        weights = {original(weight): weight for weight in policy.model.parameters()}
+        for key, weight in weights.items():
+            if weight.requires_grad and key not in self._start:
+                # A device has no room for the whole of what is spread.
+                values = whole(weight).cpu() if is_spread(weight) else weight.detach()
+                narrow = values.to(torch.bfloat16, copy=True)
+                self._start[key] = narrow if torch.equal(narrow.to(values), values) else values.clone()
+        live = [(weights.get(key, key), start) for key, start in self._start.items()]
+        self._swaps = [(weight, part_for(weight, start).to(weight.device)) for weight, start in live]
+        try:
+            yield
+        finally:
+            self._swaps = []
 
     def identity(self) -> dict[str, str]:
         weights = self._start.values() if self._own is None else self._own.model.parameters()
@@ -51,16 +62,24 @@ class Reference:
 
     @contextmanager
     def in_use(self) -> Iterator[PackedModel]:
-        """Not between a forward pass of the policy and its backward pass."""
-        trained = {weight: weight.data for weight in self._start}
+        """On all ranks at once, and not between a forward pass of the policy and its backward pass."""
+        ranks.settle()
+        trained = [(weight, local(weight).clone() if is_spread(weight) else weight.data) for weight, _ in self._swaps]
         try:
-            for weight, start in self._start.items():
-                weight.data = start.to(weight)
+            _put(self._swaps)
             with torch.no_grad(), evaluating(self._policy.model):
                 yield self._own or self._policy
+            ranks.settle()
         finally:
-            for weight, data in trained.items():
-                weight.data = data
+            _put(trained)
+
+
+def _put(values: Sequence[tuple[nn.Parameter, Tensor]]) -> None:
+    for weight, data in values:
+        if is_spread(weight):  # FSDP holds on to the shard's memory.
+            local(weight).copy_(data)
+        else:
+            weight.data = data.to(weight)
 
 
 class ReferenceTotals:
@@ -77,7 +96,8 @@ class ReferenceTotals:
         """Every rank must call it."""
         keys = [_keys(replies) for replies in passes]
         new: dict[int, float] = {}
-        if unknown := [(own, each) for own, each in zip(keys, passes, strict=True) if not self._known.keys() >= {*own}]:
+        unknown = [(own, each) for own, each in zip(keys, passes, strict=True) if not self._known.keys() >= {*own}]
+        if any(ranks.gather(bool(unknown))):
             with self._reference.in_use() as model:
                 for own, replies in unknown:
                     new.update(zip(own, replies.totals(reply_logprobs(model, replies)).tolist(), strict=True))

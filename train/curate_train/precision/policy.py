@@ -1,15 +1,18 @@
 """Which format the arithmetic runs in, and which one each weight is held in while the model trains."""
 
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from curate.errors import SettingError
+from curate.settings import check_choice
 
-_FORMATS = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_FORMATS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -21,7 +24,7 @@ def has_bf16(device: torch.device) -> bool:
 
 
 def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
-    if precision == "auto":
+    if precision in ("auto", "fp8"):
         return torch.bfloat16 if has_bf16(device) else torch.float32
     return _FORMATS[precision]
 
@@ -77,6 +80,30 @@ def master_weights(model: nn.Module, dtype: torch.dtype, trains: bool = True) ->
             if not stay_wide:
                 weight.grad = None
                 weight.data = weight.data.to(original) if kept is None else kept.to(weight.device)
+
+
+@dataclass(frozen=True)
+class MixedPrecision:
+    """The trainers' policy, for a loop of one's own. With "fp16", scale the loss with a LossScaler."""
+
+    precision: str = "auto"
+    device: str = "auto"
+
+    def __post_init__(self) -> None:
+        check_choice(self, "precision", ("auto", *_FORMATS))
+
+    def _place(self) -> tuple[torch.device, torch.dtype]:
+        device = choose_device(self.device, int(os.environ.get("LOCAL_RANK", 0)))
+        return device, choose_dtype(self.precision, device)
+
+    def master_weights(self, model: nn.Module) -> AbstractContextManager[None]:
+        """Around the whole run. It moves the model to the device."""
+        device, dtype = self._place()
+        return master_weights(model.to(device), dtype)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """Around each forward pass."""
+        return autocast(*self._place())
 
 
 def _refuse_to_train_all_of_a_packed_model(model: nn.Module) -> None:

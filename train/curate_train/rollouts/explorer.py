@@ -117,7 +117,7 @@ class Explorer:
 
     def _warn_of_failures(self, groups: Sequence[Group]) -> None:
         failures = [(group.origin, score.failure) for group in groups for score in group.scores if score.value is None]
-        if failures and ranks.rank() == 0 and self._warnings < _WARNINGS:
+        if failures and ranks.is_first() and self._warnings < _WARNINGS:
             self._warnings += 1
             last = " Later ones are only counted, as failed_rewards." * (self._warnings == _WARNINGS)
             origin, failure = failures[0]

@@ -111,9 +111,9 @@ class RLAlignmentConfig(LoopConfig):
         if self.kl_coeff is not None:
             settings["kl_coeff"] = self.kl_coeff
         if self.rollout_batch_size is not None:
-            own, rest = divmod(self.rollout_batch_size, ranks.world_size())
+            own, rest = divmod(self.rollout_batch_size, count := ranks.world_size(self.tensor_parallel))
             if rest:
-                refuse(self, "rollout_batch_size", f"a multiple of the {ranks.world_size()} ranks")
+                refuse(self, "rollout_batch_size", f"a multiple of the {count} ranks")
             size = max(size for size in range(1, self.batch_size + 1) if not own % size)
             settings |= {"batch_size": size, "gradient_accumulation_steps": own // size}
         return replace(self._inner(), **settings)

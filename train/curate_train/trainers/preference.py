@@ -193,7 +193,7 @@ class KTOTrainer(_Anchored[KTOConfig]):
 
     def _objective(self) -> Prospects:
         config = self.config
-        if config.batch_size * config.gradient_accumulation_steps * ranks.world_size() < 2:
+        if config.batch_size * config.gradient_accumulation_steps * ranks.world_size(config.tensor_parallel) < 2:
             raise SettingError(
                 "KTO pairs each prompt with another row's reply, so a step needs at least two rows. Raise batch_size "
                 "or gradient_accumulation_steps."

@@ -87,7 +87,7 @@ class ContinuedPretrainingWorkflow(SFTTrainingPipeline):
             mix = DomainMix(feed)
             _check_vocabularies(feed, held_out)
             _check_apart(*mix.shelves(), held_out)
-            if ranks.rank() == 0:
+            if ranks.is_first():
                 _warn_of_plan(mix.totals(self.config.max_steps or mix.total_steps(self.config.num_epochs)), ratio)
             self._admit(feed)
             return self._fit(self._loop(held_out), mix)

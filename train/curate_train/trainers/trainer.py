@@ -87,7 +87,7 @@ class Trainer(ABC, Generic[Config]):
         self._adopt_template(feed)
 
     def _fit(self, loop: Loop, source: Source) -> TrainingRun:
-        callbacks = [*self.callbacks, *(reporters(self.config) if ranks.rank() == 0 else ())]
+        callbacks = [*self.callbacks, *(reporters(self.config) if ranks.is_first() else ())]
         if not hasattr(self.model, "peft_config"):
             callbacks.append(_LeavesItsSource())
         return loop.train(source, callbacks, self._optimizer)
@@ -106,8 +106,8 @@ class Trainer(ABC, Generic[Config]):
             accumulation=config.gradient_accumulation_steps if training else 1,
             seed=config.seed,
             shuffle=config.shuffle and training,
-            rank=ranks.rank(),
-            world_size=ranks.world_size(),
+            rank=ranks.rank(config.tensor_parallel),
+            world_size=ranks.world_size(config.tensor_parallel),
         )
         for name, facts in feed.token_facts:
             check_vocabulary(self.model, name, facts)
@@ -142,6 +142,6 @@ def warn_if_moved(data: Any) -> None:
 def _check_optimizer(name: str, optimizer: object, config: LoopConfig) -> None:
     if not callable(optimizer):
         raise SettingError(f"{name}: optimizer must make one from parameter groups, as the class torch.optim.SGD does.")
-    for setting in ("adam_beta1", "adam_beta2", "adam_epsilon"):
+    for setting in ("optimizer", "adam_beta1", "adam_beta2", "adam_epsilon"):
         if getattr(config, setting) != getattr(LoopConfig, setting):
             raise SettingError(f"{name}: {setting} is for the default optimizer. Give yours its own.")

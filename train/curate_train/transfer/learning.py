@@ -118,7 +118,7 @@ class TransferLearning:
         self._check_checkpointing()
         steps = {key: NumberedSteps(each, key, self.config, training=key == "train") for key, each in rows.items()}
         loop = Loop(Labelled(self.model, self.config, rows), self.config, steps.get("eval"))
-        callbacks = [*self.callbacks, *(reporters(self.config) if ranks.rank() == 0 else ())]
+        callbacks = [*self.callbacks, *(reporters(self.config) if ranks.is_first() else ())]
         return loop.train(steps["train"], callbacks, self._optimizer)
 
     def evaluate(self, data: Any, split: str | None = None) -> Record:

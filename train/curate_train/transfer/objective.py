@@ -39,6 +39,8 @@ def in_passes(rows: Rows, numbers: Numbers, pass_tokens: int | None, device: tor
 class Labelled(Objective[Work]):
     """`rows` has the rows behind each key of the steps."""
 
+    can_spread = False
+
     def __init__(self, model: nn.Module, config: FineTuneConfiguration, rows: Mapping[str, Rows]) -> None:
         self.model, self._config, self._rows = model, config, rows
         self._classes = {name: number for number, name in enumerate(class_names(model) or ())}

@@ -1,0 +1,56 @@
+"""Dynamic loss scaling for FP16.
+
+torch's GradScaler unscales an optimizer's gradients on one rank. The loop sums them over passes and ranks first.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from curate.errors import SettingError
+from curate.settings import check_number, check_positive, refuse
+from curate_train.loop import ranks
+from curate_train.parallel.shards import local
+
+# Beyond this the scaled loss itself would overflow, in a run whose gradients are all zero.
+_HIGHEST = 2.0**64
+
+
+class LossScaler:
+    """The scale falls by `scale_factor` after an overflow, and rises after `scale_window` steps without one."""
+
+    def __init__(self, initial_scale: float = 65536.0, scale_window: int = 2000, scale_factor: float = 2.0) -> None:
+        self.initial_scale, self.scale_window, self.scale_factor = initial_scale, scale_window, scale_factor
+        check_positive(self, "initial_scale", "scale_factor")
+        check_number(self, "scale_window", low=1, whole=True)
+        if scale_factor <= 1:
+            refuse(self, "scale_factor", "above 1")
+        self.current_scale, self._good_steps = float(initial_scale), 0
+
+    def scale(self, loss: Tensor) -> Tensor:
+        return loss.float() * self.current_scale
+
+    def unscale_and_check(self, parameters: Iterable[Tensor]) -> bool:
+        """Divide the parameters' gradients in place. False, on every rank, if any rank has one that is not finite."""
+        gradients = [local(weight.grad) for weight in parameters if weight.grad is not None]
+        if not gradients:
+            raise SettingError("LossScaler found no gradient. Give it model.parameters(), after the backward pass.")
+        if any(each.dtype == torch.float16 for each in gradients):
+            raise SettingError("Unscaled gradients would underflow in FP16. Hold what trains in FP32.")
+        torch._foreach_div_(gradients, self.current_scale)
+        return all(ranks.everyone(bool(torch.stack([each.isfinite().all() for each in gradients]).all())))
+
+    def update(self, valid: bool) -> None:
+        self._good_steps = self._good_steps + 1 if valid else 0
+        if not valid:
+            self.current_scale /= self.scale_factor
+        elif self._good_steps == self.scale_window:
+            self.current_scale, self._good_steps = min(self.current_scale * self.scale_factor, _HIGHEST), 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scale": self.current_scale, "good_steps": self._good_steps}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.current_scale, self._good_steps = state["scale"], state["good_steps"]
