@@ -39,17 +39,27 @@ if TYPE_CHECKING:
     from curate_train.distillation.criteria import DistillationKLLoss as DistillationKLLoss
     from curate_train.distillation.criteria import FeatureDistillationLoss as FeatureDistillationLoss
     from curate_train.distillation.stage import TeacherTargets as TeacherTargets
+    from curate_train.graph.optimizer import GraphOptimizer as GraphOptimizer
     from curate_train.loop.accumulator import GradientAccumulator as GradientAccumulator
     from curate_train.loop.callbacks import Callback as Callback
     from curate_train.loop.callbacks import TrainingRun as TrainingRun
     from curate_train.loop.checkpoints import CheckpointManager as CheckpointManager
     from curate_train.loop.checkpoints import Restored as Restored
     from curate_train.loop.config import LoopConfig as LoopConfig
+    from curate_train.loop.recompute import recomputing as recomputing
     from curate_train.models.loading import load_model as load_model
     from curate_train.models.loading import save_model as save_model
     from curate_train.models.scoring import load_reward_model as load_reward_model
+    from curate_train.optim.adam8bit import Adam8bit as Adam8bit
+    from curate_train.optim.blocks import dequantize_blocks as dequantize_blocks
+    from curate_train.optim.blocks import quantize_blocks as quantize_blocks
+    from curate_train.precision.deployment import quantize_for_deployment as quantize_for_deployment
+    from curate_train.precision.float8 import float8_layers as float8_layers
+    from curate_train.precision.float8_config import FP8Format as FP8Format
     from curate_train.precision.float8_config import FP8TrainingConfig as FP8TrainingConfig
+    from curate_train.precision.float8_scales import FP8ScaleManager as FP8ScaleManager
     from curate_train.precision.policy import MixedPrecision as MixedPrecision
+    from curate_train.precision.qat import fake_quantized as fake_quantized
     from curate_train.precision.scaler import LossScaler as LossScaler
     from curate_train.rewards.composite import CompositeRewardFunction as CompositeRewardFunction
     from curate_train.rewards.model import ModelRewardFunction as ModelRewardFunction
@@ -104,6 +114,7 @@ if TYPE_CHECKING:
 # Each name loads on first use: torch and transformers take seconds to import.
 _HOMES = {
     "AdaLoraConfig": "adapters.adalora",
+    "Adam8bit": "optim.adam8bit",
     "AdapterConfig": "adapters.bottleneck",
     "AdapterPlacement": "adapters.bottleneck",
     "AdapterWeights": "adapters.held",
@@ -133,6 +144,8 @@ _HOMES = {
     "DrGRPOConfig": "trainers.grpo",
     "DrGRPOTrainer": "trainers.grpo",
     "DyLoraConfig": "adapters.dylora",
+    "FP8Format": "precision.float8_config",
+    "FP8ScaleManager": "precision.float8_scales",
     "FP8TrainingConfig": "precision.float8_config",
     "FeatureDistillationLoss": "distillation.criteria",
     "FineTuneConfiguration": "transfer.config",
@@ -141,6 +154,7 @@ _HOMES = {
     "GSPOConfig": "trainers.grpo",
     "GSPOTrainer": "trainers.grpo",
     "GradientAccumulator": "loop.accumulator",
+    "GraphOptimizer": "graph.optimizer",
     "IA3Config": "adapters.ia3",
     "InitLoraWeights": "adapters.lora",
     "KTOConfig": "trainers.preference",
@@ -195,9 +209,15 @@ _HOMES = {
     "VlmGRPOConfig": "trainers.vlm",
     "VlmGRPOTrainer": "trainers.vlm",
     "WeightedDataMixer": "data.loaders",
+    "dequantize_blocks": "optim.blocks",
+    "fake_quantized": "precision.qat",
+    "float8_layers": "precision.float8",
     "load_attribute_predictor": "steering.predictor",
     "load_model": "models.loading",
     "load_reward_model": "models.scoring",
+    "quantize_blocks": "optim.blocks",
+    "quantize_for_deployment": "precision.deployment",
+    "recomputing": "loop.recompute",
     "save_model": "models.loading",
 }
 
