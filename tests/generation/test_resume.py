@@ -180,3 +180,11 @@ def test_a_slow_server_holds_up_no_run_that_uses_another(server):
         assert not slow.answered
         over.set()
         assert waiting.result()
+
+
+def test_a_loader_that_is_given_the_pipeline_pays_once_over_restarts(server):
+    from curate_train.data.live import output_of
+
+    for _ in range(2):
+        assert len(replies(Path(output_of(held := pipeline(server, ["One?", "Two?"])).path))) == 2
+    assert held and len(server.asks) == 2

@@ -3,18 +3,21 @@
 A step has four rows. The last of an epoch has one, so some ranks have nothing, and the ranks' passes differ in number.
 """
 
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
 from torch import distributed
+from torch.distributed.fsdp import fully_shard
 
 import curate_train
 import tiny_alignment
-from curate_train import PeftModel
+from curate_train import Callback, CheckpointManager, PeftModel
 from curate_train.loop import ranks
 from curate_train.trainers import trainer
-from tiny_llms import StopAt, counting, disturbed, llm, sft, weights, with_lora
+from tiny_llms import StopAt, counting, disturbed, llm, plain_loss, sft, weights, with_lora
 from tiny_teaching import distil, teacher_of
 
 DDP, FSDP, TENSOR = {}, {"distribution": "fsdp"}, {"tensor_parallel": 2}
@@ -69,6 +72,38 @@ def taught(settings):
     return outcome(distil(llm(), teacher_of(), **USUAL | inner | settings).train(counting(9)))
 
 
+def overflowing(settings):
+    """In the second step, and only on the last process."""
+
+    class Overflow(Callback):
+        def on_step_end(self, run, record):
+            is_next[:] = [run.step == 1 and ranks.process() == ranks.processes() - 1]
+
+    model, is_next = llm(), [False]
+    model.model.norm.weight.register_hook(lambda gradient: gradient * torch.inf if is_next[0] else gradient)
+    own = {"precision": "fp16", "initial_loss_scale": 64, "max_steps": 4, "learning_rate": 1e-3}
+    run = sft(model, [Overflow()], **USUAL | settings | own).train(counting(16))
+    assert [("skipped" in each, each["loss_scale"]) for each in run.history] == [(0, 64), (1, 64), (0, 32), (0, 32)]
+    return {"figures": [each["loss"] for each in run.history], "weights": weights(model)}
+
+
+def in_a_loop_of_ones_own(settings):
+    """With torch's FSDP2 and an optimizer of DTensors, which are built anew and restored for the second step."""
+    folder = ranks.on_first(tempfile.mkdtemp)
+    for step in (1, 2):
+        model = llm(vocab_size=65)
+        if ranks.processes() > 1:
+            fully_shard(model)
+        optimizer, checkpoints = torch.optim.AdamW(model.parameters(), 0.01, eps=1e-4), CheckpointManager(folder)
+        checkpoints.restore(model, optimizer)
+        plain_loss(model, counting(1, seed=step)).backward()
+        optimizer.step()
+        checkpoints.save(model, step, optimizer=optimizer)
+    checkpoints.restore(whole := llm(vocab_size=65))
+    ranks.on_first(lambda: shutil.rmtree(folder))
+    return {"figures": [], "weights": weights(whole)}
+
+
 # An odd vocabulary gives uneven shards. Each has the modes that it runs in.
 ALL, BOTH = list(MODES), ["ddp", "fsdp"]
 SCENARIOS = {
@@ -89,6 +124,9 @@ SCENARIOS = {
     "grpo": (ALL, lambda s: aligned("GRPO", llm(), s)),
     "grpo with lora": (BOTH, lambda s: aligned("GRPO", with_lora(llm()), s)),
     **{name: (["fsdp"], lambda s, name=name: aligned(name, llm(), s)) for name in ("KTO", "PPO", "RewardModel")},
+    "bf16": (["fsdp", "tensor"], lambda s: tuned(llm().bfloat16(), s, precision="bf16", learning_rate=1e-3)),
+    "overflow": (BOTH, overflowing),
+    "own loop": (["fsdp"], in_a_loop_of_ones_own),
     "distillation": (["fsdp", "tensor"], taught),
     "twice": (["fsdp", "tensor"], twice),
 }

@@ -19,6 +19,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_reports")]
 SCRIPT = Path(__file__).with_name("scenarios.py")
 scenarios = runpy.run_path(str(SCRIPT))
 ALONE = {"batch_size": 4}
+# Narrow formats round differently when sums are cut differently.
+ROUNDED = {"bf16": {"rel": 0.03, "atol": 8e-3}, "overflow": {"atol": 1e-3}}
 
 
 def launch(folder, processes):
@@ -61,7 +63,7 @@ def test_the_losses_and_weights_are_those_of_one_process(results, processes, nam
     first, *others = (found[name, mode] for found in results[processes])
     for other in others:
         assert_identical(other["weights"], first["weights"])
-    assert_near(first, alone(name))
+    assert_near(first, alone(name), **ROUNDED.get(name, {}))
 
 
 @pytest.mark.parametrize("optimizer", scenarios["RESUMED"])

@@ -11,6 +11,8 @@ import weakref
 from pathlib import Path
 from typing import Any
 
+from curate.engine.work import MEMO
+from curate.io.destination import user_cache
 from curate.io.source import Source
 from curate.pipeline import Pipeline
 
@@ -22,6 +24,10 @@ class TemporaryOutput:
         root = Path(tempfile.mkdtemp(prefix="curate-train-"))
         weakref.finalize(self, _remove, root, os.getpid())
         self.path, self.inputs = str(root / "out"), inputs
+        if pipeline._is_costly() and not pipeline._redacts():  # What it pays for must serve other ranks and restarts.
+            (kept := user_cache() / MEMO).mkdir(0o700, parents=True, exist_ok=True)
+            (root / "work").mkdir()
+            (root / "work" / MEMO).symlink_to(kept)
         pipeline.run(self.path, work_dir=root / "work", summary=False)
         shutil.rmtree(root / "work", ignore_errors=True)
 
