@@ -8,7 +8,7 @@ from pathlib import Path
 from jsonargparse import auto_cli
 
 from curate import Pipeline, SequencePacker, StratifiedSplitter, TextDeduplicator, Tokenize, read
-from curate_train import ContinuedPretrainingWorkflow, LoraConfig, SFTConfig, load_model
+from curate_train import ContinuedPretrainingWorkflow, LoraConfig, PeftModel, SFTConfig, load_model
 
 
 def main(
@@ -34,16 +34,16 @@ def main(
     settings = SFTConfig(
         num_epochs=1, max_steps=max_steps, max_seq_length=max_length, max_eval_batches=16, checkpoint_dir=folder / "run"
     )
+    adapted = PeftModel(load_model(model), LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
     workflow = ContinuedPretrainingWorkflow(
-        load_model(model),
+        adapted,
         domain_iterator=folder / "domain",
         general_iterator=folder / "general",
         domain_mix_ratio=domain_mix_ratio,
-        peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"),
         sft_config=settings,
     )
     run = workflow.run()
-    workflow.model.save_adapters(folder / "adapter")
+    adapted.save_adapters(folder / "adapter")
     for name in ("domain", "general"):
         before, after = (run.evaluations[place][f"eval_loss_{name}"] for place in (0, -1))
         print(f"Held-out {name} loss: {before:.3f} before, {after:.3f} after")

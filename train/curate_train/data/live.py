@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from curate.engine.work import MEMO
-from curate.io.destination import user_cache
+from curate.io.destination import Destination, user_cache
 from curate.io.source import Source
-from curate.pipeline import Pipeline
+from curate.pipeline import Pipeline, _work_root
 
 
 class TemporaryOutput:
@@ -26,8 +26,8 @@ class TemporaryOutput:
         self.path, self.inputs = str(root / "out"), inputs
         if pipeline._is_costly() and not pipeline._redacts():  # What it pays for must serve other ranks and restarts.
             (kept := user_cache() / MEMO).mkdir(0o700, parents=True, exist_ok=True)
-            (root / "work").mkdir()
-            (root / "work" / MEMO).symlink_to(kept)
+            (work := _work_root(Destination(self.path), root / "work", redacts=False)).mkdir(parents=True)
+            (work / MEMO).symlink_to(kept)
         pipeline.run(self.path, work_dir=root / "work", summary=False)
         shutil.rmtree(root / "work", ignore_errors=True)
 

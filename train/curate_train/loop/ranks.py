@@ -122,8 +122,8 @@ def on_each(action: Callable[[], T]) -> list[T]:
     except Exception as error:
         failure = error
     outcomes = everyone((result, failure))
-    for error in filter(None, (failure, *(theirs for _, theirs in outcomes))):
-        raise error
+    for first in filter(None, (failure, *(theirs for _, theirs in outcomes))):
+        raise first
     return [theirs for theirs, _ in outcomes]  # type: ignore[misc]
 
 

@@ -31,6 +31,10 @@ def write_state(folder: Path, summary: Mapping[str, Any], common: Mapping[str, A
     """
     draft = folder.with_name(PARTIAL + folder.name)
 
+    def begin() -> None:
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+
     def finish() -> None:
         hashes = dict(sorted(item for files in written for item in files.items()))
         index = {"format_version": FORMAT_VERSION if own else 1, **summary, "files": hashes}
@@ -42,7 +46,7 @@ def write_state(folder: Path, summary: Mapping[str, Any], common: Mapping[str, A
         _flush(folder.parent)
 
     try:
-        ranks.on_first(lambda: (shutil.rmtree(draft, ignore_errors=True), draft.mkdir(parents=True)))
+        ranks.on_first(begin)
         written = ranks.on_each(lambda: _write_parts(draft, {**common, **own} if ranks.is_first() else own))
         ranks.on_first(finish)
     except BaseException:

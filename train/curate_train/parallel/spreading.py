@@ -62,7 +62,7 @@ def _mesh(kind: str, tensor_parallel: int, world: object) -> Any:
 
 @contextmanager
 def spread(
-    model: nn.Module, config: LoopConfig, device: torch.device, dtype: torch.dtype, autocast: Autocast, trains: bool
+    model: Any, config: LoopConfig, device: torch.device, dtype: torch.dtype, autocast: Autocast, trains: bool
 ) -> Iterator[Any]:
     """Gives the mesh. After an error the model has the matrices that it came with, as no other process may be left."""
     mesh, home = _mesh(device.type, config.tensor_parallel, torch.distributed.group.WORLD), model.device
@@ -93,7 +93,7 @@ class _Cutter:
         self._model, self._mesh, self._device, self._dtype = model, mesh, device, dtype
         self._transformer, self._shards = find_transformer(model), config.distribution == "fsdp"
         self._styles = tensor.styles_in(model, config.tensor_parallel) if config.tensor_parallel > 1 else {}
-        self._blocks: Any = _blocks(self._transformer)
+        self._blocks = _blocks(self._transformer) or nn.ModuleList()
         self._is_adapted = hasattr(model, "peft_config")
         # With no gradient in any block, FSDP would never hear of the backward pass.
         self._cuts_trained = not self._is_adapted and any(w.requires_grad for w in self._blocks.parameters())
