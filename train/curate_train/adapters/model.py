@@ -22,6 +22,8 @@ from curate_train.adapters.request import request_of
 from curate_train.adapters.targets import classifier_heads
 from curate_train.loop.hooks import StepHooks
 from curate_train.models.quantized import dequantize_model
+from curate_train.precision.integer_layers import refuse_while_rounded
+from curate_train.precision.policy import refuse_deployed
 
 DEFAULT = "default"
 Names = str | Sequence[str | None] | None
@@ -37,6 +39,8 @@ class PeftModel(nn.Module):
             raise SettingError(f"PeftModel takes a torch module, not {model!r}. load_model(name) gives one.")
         if hasattr(model, "peft_config") or any(isinstance(module, AdaptedLayer) for module in model.modules()):
             raise SettingError("This model has adapters already. Use add_adapter, or merge_and_unload first.")
+        refuse_deployed(model.parameters())
+        refuse_while_rounded(model, "PeftModel")
         self.wrapped = model
         self.companions = nn.ModuleDict()
         self.own_weights = OwnWeights()
@@ -61,6 +65,7 @@ class PeftModel(nn.Module):
 
         `check_base=False` lets it go on another model than it was made for, if the shapes fit.
         """
+        refuse_deployed(model.parameters())
         saved = files.read_adapter(folder := Path(folder).expanduser())
         if check_base:
             base_check.check_base(saved, model, {}, folder)
@@ -325,6 +330,7 @@ class PeftModel(nn.Module):
             )
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise SettingError(f"merge_and_unload: dtype must be None or one such as torch.float32, not {dtype!r}.")
+        refuse_while_rounded(self, "merge_and_unload")
         merging.merge(self.wrapped, self._layers, self._adapters(self._check_name(self.active_adapter)), dtype)
         model = self._unload()
         dequantize_model(model)

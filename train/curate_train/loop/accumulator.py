@@ -12,6 +12,7 @@ from curate.errors import SettingError
 from curate_train.loop import ranks
 from curate_train.parallel.gradients import sum_over_ranks, total_norm
 from curate_train.parallel.shards import SHARD_OF, is_spread, local
+from curate_train.precision.policy import refuse_deployed
 
 log = logging.getLogger("curate")
 
@@ -29,6 +30,7 @@ class GradientAccumulator:
                 f"GradientAccumulator takes model.parameters(), not {parameters!r:.60}. A step ends whenever you call "
                 "apply_update."
             )
+        refuse_deployed(parameters := list(parameters))
         self.parameters = [weight for weight in parameters if weight.requires_grad]
         if not self.parameters:
             raise SettingError("Nothing would train: none of the model's parameters requires a gradient.")

@@ -14,12 +14,13 @@ from curate.errors import CurateError, InputError, SettingError
 from curate_train.adapters import files
 from curate_train.adapters.loftq import DIGEST, OWN_BASE
 from curate_train.adapters.model import PeftModel
-from curate_train.models import nf4_files
+from curate_train.models import deployed_files, nf4_files
 from curate_train.models.nf4_loading import load_in_nf4
 from curate_train.models.parts import transformer_of
 from curate_train.models.processor import load_processor, reads_images
 from curate_train.models.quantized import quantized_layers
 from curate_train.models.tokenizer import adopt_template, load_tokenizer, save_tokenizer, source_of
+from curate_train.precision.deployment import deployed_format
 from curate_train.precision.policy import choose_device, has_bf16
 
 _DTYPES = {nf4_files.name_of(each): each for each in (torch.float32, torch.bfloat16, torch.float16, torch.float64)}
@@ -43,6 +44,7 @@ def load_model(
 
     `quantize="nf4"` packs each linear layer as it is read, and its scales too unless `double_quant` is False. A model
     that was saved in NF4 stays so, and an adapter's base is quantised as it was when the adapter was saved.
+    One that was quantised for deployment also stays so, and in FP16 it has that dtype by default on any machine.
     """
     if quantize not in (None, "nf4"):
         raise SettingError(f'load_model: quantize must be "nf4" or None, not {quantize!r}.')
@@ -52,14 +54,19 @@ def load_model(
     if folder is not None and _holds_an_adapter(folder):
         return _load_adapted(folder, quantize, double_quant, dtype=dtype, device=device, revision=revision)
     source = str(name if folder is None else folder.absolute())
-    if dtype is None and not has_bf16(choose_device("auto")):
-        dtype = torch.float32
     try:
         config = AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=False)
-        if quantize or nf4_files.describes_nf4(config):
-            loaded: Any = load_in_nf4(source, revision, config, dtype, double_quant)
+        loader = AutoModelForImageTextToText if reads_images(config) else AutoModelForCausalLM
+        deployed = deployed_files.format_in(config, source)
+        if dtype is None and deployed != "fp16" and not has_bf16(choose_device("auto")):
+            dtype = torch.float32
+        if deployed and quantize:
+            raise SettingError(f"{name} is quantised already, in {deployed}. Load it without quantize.")
+        if deployed:
+            loaded: Any = deployed_files.load(loader, source, revision, config, dtype)
+        elif quantize or nf4_files.describes_nf4(config):
+            loaded = load_in_nf4(source, revision, config, dtype, double_quant)
         else:
-            loader = AutoModelForImageTextToText if reads_images(config) else AutoModelForCausalLM
             loaded = loader.from_pretrained(
                 source, dtype=dtype or "auto", revision=revision, trust_remote_code=False, output_loading_info=True
             )
@@ -151,7 +158,7 @@ def _cast_weights(model: Any, dtype: torch.dtype) -> None:
 def save_model(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Write a folder that plain transformers loads: the weights, the tokenizer and its chat template.
 
-    Quantised layers stay in NF4, which transformers reads through bitsandbytes.
+    Quantised layers stay so. transformers reads NF4 through bitsandbytes, and int8 and int4 through compressed-tensors.
     """
     if hasattr(model, "peft_config"):
         raise SettingError("This model has adapters. Pass model.merge_and_unload(), or save the adapters alone.")
@@ -167,6 +174,8 @@ def save_model(model: nn.Module, folder: str | os.PathLike[str]) -> None:
         )
     if quantized_layers(transformer):
         nf4_files.save(transformer, transformer.state_dict(), folder)
+    elif deployed_format(transformer):
+        deployed_files.save(transformer, folder)
     else:
         transformer.save_pretrained(folder)
     save_tokenizer(model, folder)

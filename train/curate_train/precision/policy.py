@@ -1,7 +1,7 @@
 """Which format the arithmetic runs in, and which one each weight is held in while the model trains."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -59,6 +59,7 @@ def master_weights(model: nn.Module, dtype: torch.dtype, trains: bool = True) ->
     unless `trains` is False.
     """
     if trains:
+        refuse_deployed(model.parameters())
         _refuse_to_train_all_of_a_packed_model(model)
     before: list[tuple[nn.Parameter, torch.dtype, Tensor | None]] = []
     for weight in model.parameters():
@@ -104,6 +105,18 @@ class MixedPrecision:
     def autocast(self) -> AbstractContextManager[Any]:
         """Around each forward pass."""
         return autocast(*self._place())
+
+
+class DeployedWeight(nn.Parameter):
+    """Marks a model that was quantised for deployment. Unlike an attribute, a class outlasts a deep copy."""
+
+
+def refuse_deployed(parameters: Iterable[Tensor]) -> None:
+    if any(isinstance(weight, DeployedWeight) for weight in parameters):
+        raise SettingError(
+            "This model was quantised for deployment, and can neither train nor take adapters. Train the model that "
+            'it was made from, and quantise the result. For a small frozen base, load that with quantize="nf4".'
+        )
 
 
 def _refuse_to_train_all_of_a_packed_model(model: nn.Module) -> None:
