@@ -23,7 +23,8 @@ from curate_train.forward import attention
 from curate_train.forward.layout import Layout
 from curate_train.forward.sharing import MIN_SHARED, share_starts
 from curate_train.forward.virtual import VirtualTokens, position_limit
-from curate_train.losses.logprobs import Head, token_logprobs, token_logprobs_and_entropies
+from curate_train.fused.head import token_logprobs, token_logprobs_and_entropies
+from curate_train.losses.logprobs import Head
 from curate_train.models.parts import agree, evaluating, transformer_of
 from curate_train.precision.policy import compute_dtype
 
