@@ -8,12 +8,12 @@ import os
 import re
 import subprocess
 import tempfile
-import warnings
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import numpy as np
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
@@ -65,11 +65,10 @@ def interpreted():
     def call(function, *arguments, **keywords):
         return _interpreted(function.fn).rewrite()(*arguments, **keywords)
 
-    with _switched_on(), _language_interpreted(), patch.multiple(JITFunction, run=run, __call__=call):
-        with warnings.catch_warnings():
-            # NumPy's, about the infinities in lanes that are masked out.
-            warnings.simplefilter("ignore", RuntimeWarning)
-            yield launched
+    # NumPy would warn of the infinities in lanes that are masked out.
+    quiet = np.errstate(all="ignore")
+    with _switched_on(), _language_interpreted(), patch.multiple(JITFunction, run=run, __call__=call), quiet:
+        yield launched
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from curate.buffers import offsets_of, to_numpy
 from curate.engine.corpus import Corpus, Section, Verdicts
@@ -13,7 +14,6 @@ from curate.engine.shuffle import runs_of, table_of
 from curate.io.parts import split_order
 from curate.schema import SPLIT
 from curate.stage import GROUP, ROW
-from curate_kernels.cpu.compiled import I64
 
 LENGTH = "length"
 _ROW_TOKENS = 16  # A row's origin and offsets take as much memory as this many tokens.
@@ -34,7 +34,7 @@ def windows(corpus: Corpus, tokens: int) -> Verdicts:
     return Verdicts(partial(_numbered, layout, before))
 
 
-def _by_split(section: Section) -> Iterator[tuple[str, I64, I64]]:
+def _by_split(section: Section) -> Iterator[tuple[str, NDArray[np.int64], NDArray[np.int64]]]:
     keys = section.keys.read()
     weights, splits = to_numpy(keys.column(LENGTH)).astype(np.int64) + _ROW_TOKENS, keys.column(SPLIT)
     for code, rows in runs_of(to_numpy(splits.indices)):

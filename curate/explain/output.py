@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from curate.buffers import list_parts, to_numpy
 from curate.errors import InputError
@@ -22,7 +23,6 @@ from curate.io.shards import FileShard
 from curate.io.storage import names_in, open_native, stamp_of
 from curate.schema import LINE, ORIGIN, SOURCE, is_list
 from curate.values import to_rows
-from curate_kernels.cpu.compiled import I64
 
 Origin = tuple[str, int]
 _BATCH_ROWS, _BATCH_BYTES = 1 << 16, 8 << 20
@@ -112,7 +112,7 @@ def is_packed(batch: pa.RecordBatch) -> bool:
     return is_list(batch.schema.field(LINE).type)
 
 
-def origins_of(batch: pa.RecordBatch) -> tuple[pa.Array, I64, I64]:
+def origins_of(batch: pa.RecordBatch) -> tuple[pa.Array, NDArray[np.int64], NDArray[np.int64]]:
     """The source, the line and the batch's row, for each row or each sequence of a pack."""
     sources, lines, rows = batch.column(SOURCE), batch.column(LINE), np.arange(len(batch))
     if is_packed(batch):

@@ -6,10 +6,11 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from curate_kernels import NF4_BLOCK
 from curate_kernels.cpu.compiled import F32, U8, Floats, Out, kernel
 from curate_kernels.cpu.lanes import _FLOATS, _I32, _LANES, _WORDS, LANES, _words, if_less, load, splat, store
 
-BLOCK = 64
+BLOCK = NF4_BLOCK
 _LEVELS = 16
 _BYTES = ir.VectorType(ir.IntType(8), LANES // 2)
 

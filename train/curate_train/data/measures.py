@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from curate.buffers import list_parts, offsets_of, to_numpy
 from curate.errors import SchemaError
 from curate.ledger import Ledger, origin_of
-from curate.row_keys import numbers_in
 from curate.schema import ORIGIN, SOURCE, is_list, user_columns
 from curate.stage import Stage
 from curate_train.data.sequences import IDS, SEQ_LENS
@@ -76,6 +75,8 @@ class Difficulty:
         return [self.column, *ORIGIN]
 
     def of(self, rows: pa.RecordBatch) -> NDArray[np.float64]:
+        from curate.row_keys import numbers_in  # It needs Numba.
+
         try:
             return numbers_in(self, rows, self.column)
         except SchemaError as error:
@@ -92,6 +93,8 @@ class Scored:
         self.stage.check(pa.schema([field for field in schema if field.name != self.column]))
 
     def of(self, rows: pa.RecordBatch) -> NDArray[np.float64]:
+        from curate.row_keys import numbers_in
+
         rows = rows.select([name for name in rows.schema.names if name != self.column])
         scored = self.stage.process(rows, Ledger(type(self.stage).__name__))
         if len(scored) != len(rows) or self.column not in scored.schema.names:

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from curate_kernels.cpu import layers
 from curate_train.fused.remake import remakeable
-from curate_train.fused.threads import over_rows, suits_kernels
+from curate_train.fused.threads import HAS_NUMBA, over_rows, suits_kernels
+
+if HAS_NUMBA:
+    from curate_kernels.cpu import layers
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from curate_kernels.cpu import layers
 from curate_train.fused.remake import remakeable
-from curate_train.fused.threads import over_rows, suits_kernels
+from curate_train.fused.threads import HAS_NUMBA, over_rows, suits_kernels
+
+if HAS_NUMBA:
+    from curate_kernels.cpu import layers
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:

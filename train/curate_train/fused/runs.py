@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from curate_kernels.cpu import attention as kernels
 from curate_train.forward.layout import Layout
-from curate_train.fused.threads import flat, in_parallel, threads_for
+from curate_train.fused.threads import HAS_NUMBA, flat, in_parallel, threads_for
+
+if HAS_NUMBA:
+    from curate_kernels.cpu import attention as kernels
 
 _NO_WINDOW = 1 << 30
 

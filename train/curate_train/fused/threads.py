@@ -4,6 +4,7 @@ After each operation torch's threads spin for a while, so a pool of our own woul
 """
 
 import ctypes
+import logging
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -12,7 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from curate_kernels.cpu.lanes import LANES
+# A GPU needs none of these kernels, so training works without Numba. Import them only if HAS_NUMBA.
+try:
+    from curate_kernels.cpu.lanes import LANES
+except ImportError as error:
+    HAS_NUMBA = False
+    logging.getLogger("curate").warning(f"Numba cannot be imported ({error}), so a CPU trains in slower, plain torch.")
+else:
+    HAS_NUMBA = True
 
 _BODY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 # Less work than this, in elements, is done before a second thread has the interpreter's lock.
@@ -24,7 +32,8 @@ def suits_kernels(width: int, *tensors: Tensor) -> bool:
     dtype = tensors[0].dtype
     are_plain = all(type(tensor) is Tensor and tensor.is_cpu and tensor.dtype == dtype for tensor in tensors)
     return (
-        are_plain
+        HAS_NUMBA
+        and are_plain
         and dtype in (torch.float32, torch.bfloat16)
         and not width % LANES
         and not torch.compiler.is_compiling()

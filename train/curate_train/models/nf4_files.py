@@ -11,9 +11,8 @@ from torch.nn.functional import pad
 from transformers.pytorch_utils import Conv1D
 
 from curate.errors import InputError
-from curate_kernels.cpu.nf4 import BLOCK
 from curate_train.models.quantized import quantized_layers
-from curate_train.precision.nf4 import GROUP, Packed, levels, scale_levels
+from curate_train.precision.nf4 import BLOCK, GROUP, Packed, levels, scale_levels
 from curate_train.precision.nf4_layer import NF4Linear
 
 # Follows the key of a packed weight, and holds JSON.

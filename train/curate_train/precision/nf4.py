@@ -1,7 +1,7 @@
 """NF4 (Dettmers et al., 2023): each value is one of 16 levels times the largest magnitude in its block of 64.
 
 The levels, the packing and the second quantisation of the scales are those of bitsandbytes, so files pass between us.
-A CPU has compiled kernels. Any other device, and FP16, take the plain torch beside them.
+A CPU has compiled kernels for FP32 and BF16, and a GPU can unpack with Triton. All else takes plain torch.
 """
 
 from functools import cache
@@ -11,10 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from curate_kernels.cpu import nf4 as kernels
-from curate_kernels.cpu.nf4 import BLOCK
-from curate_train.fused.threads import flat, over_rows, suits_kernels
+from curate_kernels import NF4_BLOCK
+from curate_train.fused.switch import uses_triton
+from curate_train.fused.threads import HAS_NUMBA, flat, over_rows, suits_kernels
 
+if HAS_NUMBA:
+    from curate_kernels.cpu import nf4 as kernels
+
+BLOCK = NF4_BLOCK
 # How many scales share a range, under double quantisation.
 GROUP = 256
 _NORMAL_QUANTILES = (
@@ -77,6 +81,11 @@ def dequantize(packed: Packed, dtype: torch.dtype) -> Tensor:
     """Computed in FP32, and rounded once."""
     device = packed.codes.device
     blocks = torch.empty(len(packed.scales), BLOCK, dtype=dtype, device=device)
+    if uses_triton("nf4", blocks, packed.codes, packed.scales):
+        from curate_kernels.gpu.nf4 import decode
+
+        decode(packed.codes, packed.scales, packed.statistics, levels(device), scale_levels(device), GROUP, blocks)
+        return _as_matrix(blocks, packed.shape)
     if not suits_kernels(BLOCK, blocks):
         return plain_dequantize(packed, dtype)
     scales = flat(packed.scales)

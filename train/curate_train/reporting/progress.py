@@ -3,19 +3,23 @@
 import sys
 import time
 from statistics import fmean
-
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
-from rich.table import Column
+from typing import TYPE_CHECKING
 
 from curate_train.loop.callbacks import Callback, Record, TrainingRun
 from curate_train.reporting.records import losses_by_set
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 _RECENT_STEPS = 20
 _LINE_EVERY_SECONDS = 30
 
 
 def progress_display() -> Callback:
+    try:
+        from rich.console import Console
+    except ImportError:
+        return ProgressLines()
     console = Console(stderr=True)
     return ProgressBar(console) if console.is_interactive and console.file.isatty() else ProgressLines()
 
@@ -43,7 +47,10 @@ def status(run: TrainingRun) -> str:
 
 
 class ProgressBar(Callback):
-    def __init__(self, console: Console) -> None:
+    def __init__(self, console: "Console") -> None:
+        from rich.progress import BarColumn, Progress, TextColumn
+        from rich.table import Column
+
         text = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
         # What a callback prints must stay on stdout when that is a file.
         self._bar = Progress(

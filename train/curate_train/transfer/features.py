@@ -11,8 +11,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from rich.console import Console
-from rich.progress import track
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
@@ -126,6 +124,9 @@ def _contents(rows: Rows) -> tuple[str, Labels]:
 
 def _computed(model: nn.Module, cut: Cut, rows: Rows, config: FineTuneConfiguration) -> Iterator[Chunk]:
     """The longest rows come first: like lengths need little padding, and a lack of memory shows at once."""
+    from rich.console import Console
+    from rich.progress import track
+
     order, console = np.argsort(-rows.lengths, kind="stable"), Console(stderr=True)
     starts, quiet = range(0, len(rows), config.batch_size), not config.progress or not console.is_interactive
     for start in starts if quiet else track(starts, "Featurizing", console=console, transient=True):
