@@ -38,11 +38,12 @@ def _in_place(gradient: Tensor, weight: Tensor, moments: Moments, size: int, pha
 
 def _by_numba(gradient: Tensor, weight: Tensor, moments: Moments, size: int, phase: int, factors: Factors) -> int:
     """Gives how many elements it did. It leaves a last block that ends within a register."""
-    from curate_kernels.cpu import adam
     from curate_train.fused.threads import flat, in_parallel, suits_kernels, threads_for
 
     if not suits_kernels(size, weight, gradient):
         return 0
+    from curate_kernels.cpu import adam
+
     elements = len(weight)
     if not suits_kernels(elements, weight):
         elements -= elements % size
