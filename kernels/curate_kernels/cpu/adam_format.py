@@ -14,8 +14,8 @@ V_LEAST = 2
 # No scale is lower. The moments of an unused row would decay to subnormals, which are slow and have no inverse.
 LEAST_SCALE = 2.0**-90
 
-# A step changes most moments by less than half a code, so rounding to the nearest would freeze them. They round up
-# with the odds that keep their mean, against the dither ((phase + index · BY_INDEX) mod PERIOD) / PERIOD.
+# A step changes most moments by less than half a code, so rounding to the nearest would freeze them. A value rounds
+# up if it is further towards the next code than the dither ((phase + index · BY_INDEX) mod PERIOD) / PERIOD.
 PERIOD = 1 << 24
 BY_INDEX, BY_STEP = 6949351, 10368889  # √2 − 1 and the golden ratio, whose multiples spread evenly.
 

@@ -17,8 +17,8 @@ from curate_train.optim.update import update
 from curate_train.parallel.shards import is_spread, local
 
 _FORMATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-# Of torch's Adam and AdamW, and of no meaning here.
-_THEIRS = {"amsgrad", "maximize", "foreach", "capturable", "differentiable", "fused", "decoupled_weight_decay"}
+# These only choose among torch's implementations.
+_THEIRS = {"foreach", "capturable", "differentiable", "fused"}
 
 
 class Adam8bit(Optimizer):
@@ -121,8 +121,9 @@ def _suits(state: State, own: Tensor, block_size: int, paged: bool) -> bool:
 def _loaded_group(saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     if missing := sorted({"lr", "betas", "eps", "weight_decay"} - saved.keys()):
         raise SettingError(f"Adam8bit takes its own state or AdamW's, and this one has no {' or '.join(missing)}")
-    _check_settings(group := {"block_size": own["block_size"], **saved, "paged": own["paged"]})
-    return {name: value for name, value in group.items() if name not in _THEIRS}
+    kept = {name: value for name, value in saved.items() if name not in _THEIRS}
+    _check_settings(group := {"block_size": own["block_size"], **kept, "paged": own["paged"]})
+    return group
 
 
 def _check_settings(group: Mapping[str, Any]) -> None:

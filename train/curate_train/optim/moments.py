@@ -34,10 +34,10 @@ def moments_of(state: Mapping[str, Any]) -> Moments:
     return Moments(state["m_codes"], state["v_codes"], state["scales"])
 
 
-def chunks(elements: int, block_size: int, device: torch.device) -> Iterator[slice]:
+def chunks(elements: int, block_size: int, device: torch.device, first: int = 0) -> Iterator[slice]:
     """Of whole blocks."""
     size = max(1, (CPU_CHUNK if device.type == "cpu" else DEVICE_CHUNK) // block_size) * block_size
-    return (slice(start, min(start + size, elements)) for start in range(0, elements, size))
+    return (slice(start, min(start + size, elements)) for start in range(first, elements, size))
 
 
 def new_state(weight: Tensor, block_size: int, paged: bool) -> State:

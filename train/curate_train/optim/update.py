@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from curate_kernels.cpu.adam_format import BY_INDEX, PERIOD, Factors, phase_of
+from curate_train.fused.switch import uses_triton
 from curate_train.optim.blocks import count_blocks, decode, encode
 from curate_train.optim.moments import Moments, chunks
 
@@ -27,13 +28,15 @@ def streamed(gradient: Tensor, weight: Tensor, moments: Moments, block_size: int
 
 
 def _in_place(gradient: Tensor, weight: Tensor, moments: Moments, size: int, phase: int, factors: Factors) -> None:
+    if uses_triton("adam", weight, gradient):
+        from curate_kernels.gpu import adam
+
+        if size <= adam.LARGEST_BLOCK:
+            adam.update(gradient, weight, *moments, size, phase, factors)
+            return
     done = _by_numba(gradient, weight, moments, size, phase, factors) if weight.is_cpu else 0
-    for span in chunks(len(weight), size, weight.device) if done < len(weight) else ():
-        if span.stop > done:
-            rest = slice(max(span.start, done), span.stop)
-            by_torch(
-                gradient[rest], weight[rest], moments.part(rest, size), size, phase + phase_of(0, rest.start), factors
-            )
+    for span in chunks(len(weight), size, weight.device, done):
+        by_torch(gradient[span], weight[span], moments.part(span, size), size, phase + phase_of(0, span.start), factors)
 
 
 def _by_numba(gradient: Tensor, weight: Tensor, moments: Moments, size: int, phase: int, factors: Factors) -> int:
