@@ -70,7 +70,7 @@ def _seconds(device: str, work: Callable[[], object], calls: int) -> float:
 def timings(device: str, kernel: str, work: Callable[[], object], other: Callable[[], object] | None = None) -> Row:
     """Medians of rounds that take turns. `other` stands for `work` while the kernel is off."""
     ways = {"none": other or work, kernel: work}
-    calls, peaks, rounds = {}, {}, dict[str, list[float]]()
+    calls, peaks, rounds = dict[str, int](), {}, dict[str, list[float]]()
     for turn in range(2 if device == "cpu" else 1 + _ROUNDS):
         for name, way in ways.items():
             with patch.dict(os.environ, {VARIABLE: name}):

@@ -90,7 +90,7 @@ def _figures(device: str, name: str) -> Row:
     run, loop = RUNS[name], _LOOP[device]
     # The interpreter rounds BF16 wrongly.
     precision = "fp32" if device == "cpu" and run.kernel != "none" else "bf16"
-    settings = loop | {"device": device, "precision": precision, "progress": False} | run.settings
+    settings: dict[str, Any] = loop | {"device": device, "precision": precision, "progress": False} | run.settings
     count = loop["batch_size"] * (1 if device == "cpu" else loop["max_steps"])
     rows = [{"input_ids": ids, "loss_mask": [True] * len(ids)} for ids in _sequences(device, count)]
 

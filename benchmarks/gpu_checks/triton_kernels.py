@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 from itertools import product
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -112,11 +113,11 @@ def nf4_offsets(device: str) -> Iterator[Row]:
 def _adam_case(device: str, shapes: list[tuple[int, int]], paged: bool) -> Row:
     """The errors are those of five steps' movement, against AdamW's. Eight bits explain a few percent."""
 
-    def moved(kind: type[torch.optim.Optimizer], **options: bool) -> tuple[list[Tensor], torch.optim.Optimizer]:
+    def moved(kind: Any, **options: bool) -> tuple[list[Tensor], torch.optim.Optimizer]:
         torch.manual_seed(0)
         weights = [torch.randn(shape, device=device).requires_grad_() for shape in shapes]
         starts = [weight.detach().clone() for weight in weights]
-        optimizer = kind(weights, lr=0.01, weight_decay=0.1, **options)  # type: ignore[call-arg]
+        optimizer = kind(weights, lr=0.01, weight_decay=0.1, **options)
         for _ in range(5):
             for weight in weights:
                 weight.grad = torch.randn_like(weight)

@@ -5,6 +5,9 @@ logit in BF16, and hold FP32 only in registers. A tile's width is a multiple of 
 wide; columns from `vocabulary` on are filling.
 """
 
+# Triton reads a kernel's annotations as its own types.
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
+
 import torch
 import triton
 import triton.language as tl

@@ -1,5 +1,8 @@
 """NF4 dequantisation in one pass: half a byte read and one value written, where torch makes five passes."""
 
+# Triton reads a kernel's annotations as its own types.
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
+
 import torch
 import triton
 import triton.language as tl
