@@ -1,7 +1,7 @@
 """The one way in which adapters enter a model: a layer is replaced by a wrapper that holds it and its adapters."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from curate.errors import SettingError
 from curate_train.adapters.routing import route
 from curate_train.fused.projections import Projection, project
 from curate_train.precision.nf4_layer import NF4Linear
@@ -92,7 +93,14 @@ def _nothing(*_: Any) -> None:
     return None
 
 
+def _refuse_routes() -> None:
+    if route.get() is not None:
+        raise SettingError("compile: adapters that are chosen for one call cannot be compiled. Use set_active_adapter.")
+
+
 class AdaptedLayer(nn.Module):
+    _is_compiled = False
+
     def __init__(self, base_layer: nn.Module) -> None:
         super().__init__()
         self.base_layer = base_layer
@@ -119,11 +127,21 @@ class AdaptedLayer(nn.Module):
     def projection(self) -> Projection | None:
         return None if (adapter := self.adapter) is None else adapter.projection(self.base_layer)
 
+    @contextmanager
+    def while_compiled(self) -> Iterator[Callable[[], None]]:
+        """A graph cannot read a context variable, so this gives a check to make before each call of one."""
+        self._is_compiled = True
+        try:
+            yield _refuse_routes
+        finally:
+            del self._is_compiled
+
     def forward(self, x: Tensor) -> Tensor:
-        if (routed := route.get()) is not None:
-            return routed(self, x)  # type: ignore[no-any-return]
-        if self.siblings is not None and (output := self.siblings.output(self, x)) is not None:
-            return output
+        if not (self._is_compiled and torch.compiler.is_compiling()):
+            if (routed := route.get()) is not None:
+                return routed(self, x)  # type: ignore[no-any-return]
+            if self.siblings is not None and (output := self.siblings.output(self, x)) is not None:
+                return output
         result: Tensor = self.base_layer(x) if (adapter := self.adapter) is None else adapter(self.base_layer, x)
         return result
 

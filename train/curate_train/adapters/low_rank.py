@@ -34,7 +34,7 @@ class LowRank(Adapter):
         return self._fused(base)
 
     def _fused(self, base: Any) -> Projection | None:
-        if (self.training and self.dropout) or not is_frozen_and_plain(base):
+        if torch.compiler.is_compiling() or (self.training and self.dropout) or not is_frozen_and_plain(base):
             return None
         return Projection(partial(matrix, base), base.bias, *self.factors())
 

@@ -6,7 +6,7 @@ recomputation. Any other call to the model, such as `generate`, gets transformer
 
 import inspect
 import sys
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -51,13 +51,15 @@ class Visit:
     layers: set[nn.Module] = field(default_factory=set)
     watched: Container[int] = ()
     glances: dict[int, Glance] = field(default_factory=dict)
+    # It stays on, so that a compiled block runs the same graph again in the backward pass.
+    was_watched: bool = False
 
 
 @contextmanager
-def watching(layers: Container[int]) -> Iterator[dict[int, Glance]]:
+def watching(layers: Collection[int]) -> Iterator[dict[int, Glance]]:
     """Within a visit: the glances of these layers, counted from 1, as they run."""
     visit = _current.get() or Visit(Layout((), ()))
-    visit.watched = layers
+    visit.watched, visit.was_watched = layers, bool(layers)
     try:
         yield visit.glances
     finally:
@@ -80,7 +82,7 @@ def visiting(layout: Layout) -> Iterator[Visit]:
 
 
 @dataclass
-class _Sight:
+class Sight:
     """What the layers of one kind may see."""
 
     visit: Visit
@@ -123,43 +125,66 @@ class _Sight:
         )
 
 
+class Unseen:
+    """Stands for a sight in a compiled block. `attend` is an operator, which finds the sight by its number."""
+
+    def __init__(self, attend: Callable[..., Any], number: int, is_watched: bool) -> None:
+        self.attend, self.number = attend, number
+        self.glimpses: list[tuple[Tensor, Tensor, float, float | None]] | None = [] if is_watched else None
+
+
 def _mask_or_sight(own: str, **arguments: Any) -> Any:
     if (visit := _current.get()) is None:
         return AttentionMaskInterface()[own](**arguments)
     if getattr(arguments.get("config"), "attention_chunk_size", None):
         raise CannotIsolate("it attends in chunks")
-    return _Sight(visit, arguments.get("local_size"), arguments["device"])
+    return Sight(visit, arguments.get("local_size"), arguments["device"])
 
 
 def _attend(own: str, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, sight: Any, **options: Any) -> Any:
-    if not isinstance(sight, _Sight):
+    if not isinstance(sight, (Sight, Unseen)):
         if _current.get() is not None:
             raise CannotIsolate("it builds its own attention mask")
         eager: Any = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
         return (eager if own == "eager" else AttentionInterface()[own])(module, query, key, value, sight, **options)
     if used := [name for name in _UNSUPPORTED if options.get(name) is not None]:
         raise CannotIsolate(f"its attention takes {used[0]}")
-    sight.visit.layers.add(module)
-    layout = sight.visit.layout
-    if query.shape[:3:2] != (1, layout.starts[-1]) or key.shape[2] != layout.prefix + layout.starts[-1]:
-        raise CannotIsolate("it has tokens of its own")
     if torch.is_autocast_enabled(device := query.device.type):
         query, key, value = (part.to(torch.get_autocast_dtype(device)) for part in (query, key, value))
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     dropout, softcap = options.get("dropout") or 0.0, options.get("softcap")
+    if isinstance(sight, Unseen):
+        if sight.glimpses is not None:
+            sight.glimpses.append((query, key, scale, softcap))
+        return sight.attend(query, key, value, sight.number, scale, dropout, softcap)[0], None
+    sight.visit.layers.add(module)
+    note_glance(sight, query, key, scale, softcap)
+    return attend_within(sight, query, key, value, scale, dropout, softcap), None
+
+
+def note_glance(sight: Sight, query: Tensor, key: Tensor, scale: float, softcap: float | None) -> None:
     if (depth := len(sight.visit.layers)) in sight.visit.watched:
-        own_keys = key[0, :, layout.prefix :].transpose(0, 1)
+        own_keys = key[0, :, sight.visit.layout.prefix :].transpose(0, 1)
         sight.visit.glances[depth] = Glance(query[0].transpose(0, 1), own_keys, scale, softcap, sight.window)
+
+
+def attend_within(
+    sight: Sight, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float, softcap: float | None
+) -> Tensor:
+    """From [1, heads, tokens, width] to [1, tokens, heads, width]."""
+    layout = sight.visit.layout
+    if query.shape[:3:2] != (1, layout.starts[-1]) or key.shape[2] != layout.prefix + layout.starts[-1]:
+        raise CannotIsolate("it has tokens of its own")
     if not dropout and not softcap and _suits_flash(query, value):
-        return _flash(query, key, value, sight, scale), None
+        return _flash(query, key, value, sight, scale)
     if not dropout and not softcap and suits_kernels(0, query, key, value) and value.shape[-1] <= query.shape[-1]:
         q, k, v = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
-        return attend_runs(q, k, v, sight.schedule(q.shape[1] // k.shape[1]), scale)[None], None
-    return _run_by_run(query, key, value, sight, scale, dropout, softcap), None
+        return attend_runs(q, k, v, sight.schedule(q.shape[1] // k.shape[1]), scale)[None]
+    return _run_by_run(query, key, value, sight, scale, dropout, softcap)
 
 
 def _run_by_run(
-    query: Tensor, key: Tensor, value: Tensor, sight: _Sight, scale: float, dropout: float, softcap: float | None
+    query: Tensor, key: Tensor, value: Tensor, sight: Sight, scale: float, dropout: float, softcap: float | None
 ) -> Tensor:
     layout = sight.visit.layout
     keys, values = (part.split([layout.prefix, *layout.lengths], dim=2) for part in (key, value))
@@ -195,7 +220,7 @@ def _flash_groups_heads() -> bool:
     return "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
 
 
-def _flash(query: Tensor, key: Tensor, value: Tensor, sight: _Sight, scale: float) -> Tensor:
+def _flash(query: Tensor, key: Tensor, value: Tensor, sight: Sight, scale: float) -> Tensor:
     """One launch for all runs. Its causal mask is aligned at the last key, which is what a run with a parent needs."""
     from torch.nn.attention import varlen
 

@@ -15,6 +15,8 @@ if HAS_NUMBA:
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """silu(gate) · up"""
+    if torch.compiler.is_compiling():
+        return silu(gate) * up
     return remakeable(_SwiGlu.apply(gate, up), _product, gate, up)  # type: ignore[no-untyped-call]
 
 

@@ -15,6 +15,9 @@ if HAS_NUMBA:
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     """weight · x / sqrt(mean(x²) + epsilon), computed in FP32, in the format of `x`."""
+    if torch.compiler.is_compiling():
+        wide = x.float()
+        return (wide * (wide.square().mean(-1, keepdim=True) + epsilon).rsqrt() * weight).to(x.dtype)
     result = _RmsNorm.apply(x, weight, epsilon)  # type: ignore[no-untyped-call]
     return remakeable(result, partial(_again, epsilon), x, weight)
 

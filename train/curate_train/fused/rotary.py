@@ -16,6 +16,8 @@ def rotate_pair(
     own: Callable[..., Any], query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *more: Any, **options: Any
 ) -> Any:
     """x · cos + (−second half, first half) · sin, for [batch, heads, tokens, width]. Other calls go to `own`."""
+    if torch.compiler.is_compiling():
+        return own(query, key, cos, sin, *more, **options)
     fits = query.ndim == 4 and cos.shape == (query.shape[0], *query.shape[2:]) == (key.shape[0], *key.shape[2:])
     if more or options or not fits or cos.requires_grad or not suits_kernels(query.shape[-1] // 2, query, key):
         return own(query, key, cos, sin, *more, **options)

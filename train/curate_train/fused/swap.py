@@ -66,7 +66,7 @@ def _norm_for(module: Any) -> nn.Module | None:
     return None
 
 
-def _mlp_for(module: Any, known: dict[type, bool]) -> nn.Module | None:
+def _mlp_for(module: Any, known: dict[type, Any]) -> nn.Module | None:
     """Only the classes whose `forward` uses nothing else: a multiplier or a clamp may not show in a trial."""
     parts = {"gate_proj", "up_proj", "down_proj", "act_fn"}
     if set(module._modules) != parts or module._parameters or set(type(module).forward.__code__.co_names) != parts:
@@ -82,7 +82,7 @@ def _mlp_for(module: Any, known: dict[type, bool]) -> nn.Module | None:
     return ours if known[type(module)] else None
 
 
-def _attention_for(module: Any, known: dict[type, bool]) -> nn.Module | None:
+def _attention_for(module: Any, known: dict[type, Any]) -> nn.Module | None:
     """A twin of the layer that runs the same code, in which the name of the rotary function stands for ours."""
     forward = type(module).forward
     while hasattr(forward, "__wrapped__") and forward.__globals__["__name__"].startswith(_IDLE_DECORATORS):
@@ -91,28 +91,34 @@ def _attention_for(module: Any, known: dict[type, bool]) -> nn.Module | None:
         return None
     if (weight := next(module.parameters(), None)) is None or not weight.is_cpu:
         return None
-    rotate = partial(rotate_pair, forward.__globals__[_ROTARY])
     if type(module) not in known:
-        query, key, cos, sin = _trial(4, 1, 2, 3, 64, like=weight)
-        try:
-            theirs = forward.__globals__[_ROTARY](query, key, cos[:, 0], sin[:, 0])
-            known[type(module)] = torch.allclose(
-                torch.cat(rotate(query, key, cos[:, 0], sin[:, 0])), torch.cat(theirs), atol=1e-5
-            )
-        except (TypeError, RuntimeError):
-            known[type(module)] = False
-    if not known[type(module)]:
+        known[type(module)] = _with_our_rotary(forward, weight)
+    if (code := known[type(module)]) is None:
         return None
-    code = FunctionType(
-        forward.__code__, forward.__globals__ | {_ROTARY: rotate}, None, forward.__defaults__, forward.__closure__
-    )
-    code.__kwdefaults__ = forward.__kwdefaults__
     twin: nn.Module = copy.copy(module)
     twin.forward = MethodType(code, twin)
     return twin
 
 
-def _stand_in(module: nn.Module, known: dict[type, bool]) -> nn.Module | None:
+def _with_our_rotary(forward: FunctionType, like: Tensor) -> FunctionType | None:
+    """One for all layers of a class, which can then share a compiled graph."""
+    own = forward.__globals__[_ROTARY]
+    query, key, cos, sin = _trial(4, 1, 2, 3, 64, like=like)
+    try:
+        theirs, ours = own(query, key, cos[:, 0], sin[:, 0]), rotate_pair(own, query, key, cos[:, 0], sin[:, 0])
+        if not torch.allclose(torch.cat(ours), torch.cat(theirs), atol=1e-5):
+            return None
+    except (TypeError, RuntimeError):
+        return None
+    names = forward.__globals__ | {_ROTARY: partial(rotate_pair, own)}
+    # With it, torch.compile would look names up in the module instead.
+    del names["__name__"]
+    code = FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)
+    code.__kwdefaults__ = forward.__kwdefaults__
+    return code
+
+
+def _stand_in(module: nn.Module, known: dict[type, Any]) -> nn.Module | None:
     if _is_hooked(module) or not isinstance(type(module).forward, FunctionType):
         return None
     return _norm_for(module) or _mlp_for(module, known) or _attention_for(module, known)
@@ -126,7 +132,7 @@ def _is_hooked(module: nn.Module) -> bool:
 @contextmanager
 def fused_layers(model: nn.Module) -> Iterator[None]:
     swaps = []
-    known: dict[type, bool] = {}
+    known: dict[type, Any] = {}
     with torch.no_grad(), evaluating(model):
         for parent in model.modules():
             for name, child in parent.named_children():

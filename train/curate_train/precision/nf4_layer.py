@@ -1,7 +1,7 @@
 """A frozen linear layer whose weight is held in NF4, and unpacked for each product, forward and backward."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
 from curate.errors import SettingError
+from curate_train.precision import nf4_operators
 from curate_train.precision.nf4 import Packed, dequantize
 from curate_train.precision.policy import compute_dtype
 
@@ -51,13 +52,15 @@ class NF4Linear(nn.Module):
 
     @property
     def packed(self) -> Packed:
-        shape = self.out_features, self.in_features
-        if (statistics := self.statistics) is None:
-            return Packed(shape, self.codes.data, self.scales.view(torch.float32))
-        return Packed(shape, self.codes.data, self.scales.data, statistics.view(torch.float32))
+        return nf4_operators.from_held(*self._held())
+
+    def _held(self) -> tuple[tuple[int, int], Tensor, Tensor, Tensor | None]:
+        return (self.out_features, self.in_features), self.codes, self.scales, self.statistics
 
     def matrix(self, dtype: torch.dtype | None = None) -> Tensor:
         """A new [outputs, inputs] tensor."""
+        if torch.compiler.is_compiling():
+            return cast(Tensor, nf4_operators.unpack(*self._held(), dtype or self.unpacked.dtype))
         return dequantize(self.packed, dtype or self.unpacked.dtype)
 
     @property
@@ -76,8 +79,13 @@ class NF4Linear(nn.Module):
         around = compute_dtype(x)
         dtype = self.compute_dtype or around
         bias = None if self.bias is None else self.bias.to(dtype)
-        with torch.autocast(x.device.type, enabled=False):
-            output: Tensor = _Product.apply(x.reshape(-1, x.shape[-1]).to(dtype), bias, self.matrix)  # type: ignore[no-untyped-call]
+        rows = x.reshape(-1, x.shape[-1]).to(dtype)
+        if torch.compiler.is_compiling():
+            output: Tensor = nf4_operators.product(rows, *self._held(), True)
+            output = output if bias is None else output + bias
+        else:
+            with torch.autocast(x.device.type, enabled=False):
+                output = _Product.apply(rows, bias, self.matrix)  # type: ignore[no-untyped-call]
         return output.to(around).view(*x.shape[:-1], self.out_features)
 
     def plain(self, weight: Tensor | None = None) -> nn.Module:

@@ -1,0 +1,1 @@
+"""A model as a graph: cut down to the outputs that are needed, or compiled."""
