@@ -19,6 +19,7 @@ from curate_train.adapters.dylora import RankChoice
 from curate_train.adapters.layer import AdaptedLayer, Adapter, keep_dense, sharing_inputs
 from curate_train.adapters.own_weights import OwnWeights, whole_modules
 from curate_train.adapters.request import request_of
+from curate_train.adapters.rounding import merged_before_rounding
 from curate_train.adapters.targets import classifier_heads
 from curate_train.loop.hooks import StepHooks
 from curate_train.models.quantized import dequantize_model
@@ -40,7 +41,6 @@ class PeftModel(nn.Module):
         if hasattr(model, "peft_config") or any(isinstance(module, AdaptedLayer) for module in model.modules()):
             raise SettingError("This model has adapters already. Use add_adapter, or merge_and_unload first.")
         refuse_deployed(model.parameters())
-        refuse_while_rounded(model, "PeftModel")
         self.wrapped = model
         self.companions = nn.ModuleDict()
         self.own_weights = OwnWeights()
@@ -142,6 +142,7 @@ class PeftModel(nn.Module):
         if not isinstance(config, PeftConfig):
             raise SettingError(f"An adapter needs settings such as curate_train.LoraConfig(), not {type(config)}.")
         _check_new_name(name)
+        refuse_while_rounded(self.wrapped, "A new adapter")
         config = _training_whole(config.resolved(), classifier_heads(self.wrapped))
         if name in self.peft_config:
             raise SettingError(f"There is an adapter named {name!r} already.")
@@ -240,6 +241,10 @@ class PeftModel(nn.Module):
     def while_training(self) -> Any:
         """The loop holds this context open."""
         return sharing_inputs(self.wrapped)
+
+    def _merging(self) -> Any:
+        """`fake_quantized` holds this context open."""
+        return merged_before_rounding(self.wrapped, self.peft_config.values(), self._layers)
 
     def step_hooks(self) -> StepHooks:
         """What the active adapter does around each optimizer step. The trainers call these, as should your own loop."""

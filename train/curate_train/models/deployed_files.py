@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
+from transformers.pytorch_utils import Conv1D
 
 from curate.errors import InputError
 from curate_train.models.nf4_loading import _Checkpoint
@@ -49,6 +50,9 @@ def save(transformer: Any, folder: Path) -> None:
 
 def _stored(layer: PackedLayer) -> dict[str, Tensor]:
     codes = layer.integers.codes
+    if isinstance(layer, Conv1D):
+        # compressed-tensors passes over these. A further dimension makes transformers refuse them, and not start anew.
+        return {"weight": (codes if layer.bits == 8 else codes.view(torch.int32))[None]}
     if layer.bits == 8:
         return {"weight": codes}
     return {"weight_packed": codes.view(torch.int32), "weight_shape": torch.tensor([len(codes), 2 * codes.shape[1]])}
@@ -127,8 +131,8 @@ def _load_packed(kind: Any, checkpoint: _Checkpoint, config: Any, dtype: torch.d
 
 def _read(checkpoint: _Checkpoint, path: str, name: str) -> tuple[Integers, tuple[int, int]]:
     codes, scales = checkpoint.read(f"{path}.{name}"), checkpoint.read(path + _SCALES)
-    is_packed = name == "weight_packed"
-    if codes.ndim == 2 and codes.dtype == (torch.int32 if is_packed else torch.int8) and scales.dtype == torch.bfloat16:
+    codes, is_packed = codes.squeeze(0) if codes.ndim == 3 else codes, codes.dtype == torch.int32
+    if codes.ndim == 2 and (is_packed or codes.dtype == torch.int8) and scales.dtype == torch.bfloat16:
         rows, columns = len(codes), codes.shape[1] * (8 if is_packed else 1)
         if scales.shape == (rows, columns / GROUP if is_packed else 1) and scales.isfinite().all():
             return Integers(codes.view(torch.uint8) if is_packed else codes, scales), (rows, columns)

@@ -26,7 +26,7 @@ def quantize_for_deployment(model: Model, format: str) -> Model:
     if format not in FORMATS:
         raise SettingError(f'quantize_for_deployment: format must be "fp16", "int8" or "int4", not {format!r}.')
     check_plain(model, "quantize_for_deployment")
-    if hasattr(model, "peft_config"):
+    if has_adapters(model):
         raise SettingError("This model has adapters. Quantise model.merge_and_unload().")
     _check_values(model, format)
     if format == "fp16":
@@ -48,6 +48,11 @@ def check_plain(model: nn.Module, owner: str) -> None:
             f"{owner}: this model is quantised already, in {found} format, and would be rounded twice. Start from the "
             "plain model."
         )
+
+
+def has_adapters(model: nn.Module) -> bool:
+    """Ours or peft's, in any part of it."""
+    return any(hasattr(module, "peft_config") or "base_layer" in module._modules for module in model.modules())
 
 
 def deployed_format(model: nn.Module) -> str | None:

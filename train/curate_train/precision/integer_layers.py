@@ -4,7 +4,8 @@ A layer gets a subclass of its own class. So it keeps its hooks and its `forward
 without calling the layer gets the same values.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, cast
 
@@ -24,7 +25,7 @@ BITS = {"int8": 8, "int4": 4}
 
 
 def layers_to_round(model: nn.Module, bits: int) -> dict[str, int]:
-    """The path of each, and its bits. The token embeddings and the head get 8, as does a row that has no whole groups."""
+    """The path of each, and its bits. Token embeddings and the head get 8, as do rows without whole groups."""
     chosen = {path: 8 if layer.weight.shape[1] % GROUP else bits for path, layer in quantizable(model).items()}
     if (transformer := find_transformer(model)) is not None:
         for end in (_embeddings_of(transformer), transformer.get_output_embeddings()):
@@ -87,6 +88,11 @@ class RoundedLayer(nn.Module):
         result: Tensor = rounded(own if self.merge is None else self.merge(own), self.rounds_to)
         return result.to(own.dtype)
 
+    def forward(self, *arguments: Any, **keywords: Any) -> Any:
+        if is_spread(cast(Tensor, self._parameters["weight"])):
+            raise SettingError("Quantisation-aware training needs whole rows, which tensor parallelism does not leave.")
+        return super().forward(*arguments, **keywords)
+
     def _rows(self: Any, ids: Tensor) -> Tensor:
         rows = embedding(
             ids, self._parameters["weight"], self.padding_idx, None, 2, self.scale_grad_by_freq, self.sparse
@@ -110,6 +116,20 @@ def subclass(kind: type, computed: type) -> type:
     if issubclass(kind, nn.Embedding):  # A subclass that scales the rows finds ours under `super()`.
         bases = (_Lookup,) if kind is nn.Embedding else (kind, _Lookup)
     return type(computed.__name__.removesuffix("Layer") + kind.__name__, (computed, *bases), {"plain_class": kind})
+
+
+@contextmanager
+def changed(layer: nn.Module, kind: type, **attributes: object) -> Iterator[None]:
+    """Within it, the layer has that class and those attributes."""
+    own = type(layer)
+    vars(layer).update(attributes)
+    layer.__class__ = kind
+    try:
+        yield
+    finally:
+        layer.__class__ = own
+        for name in attributes:
+            del vars(layer)[name]
 
 
 def install(layers: list[Any], integers: Integers) -> None:

@@ -1,0 +1,68 @@
+"""LoRA under quantisation-aware training. The export rounds the merged weight, so each forward pass merges too."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from curate.errors import SettingError
+from curate_train.adapters.config import PeftConfig
+from curate_train.adapters.layer import AdaptedLayer
+from curate_train.adapters.lora import LoraConfig
+from curate_train.adapters.routing import route
+from curate_train.models.parts import find_transformer
+from curate_train.precision.integer_layers import RoundedLayer, changed
+
+
+@contextmanager
+def merged_before_rounding(
+    model: nn.Module, configs: Iterable[PeftConfig], layers: Mapping[str, AdaptedLayer]
+) -> Iterator[None]:
+    """`model` is within `fake_quantized`."""
+    for config in configs:
+        if type(config) is not LoraConfig:
+            raise SettingError(
+                "Quantisation-aware training works with full fine-tuning, or with LoraConfig, whose merged weight it "
+                f"rounds. It cannot do that for {type(config).__name__}."
+            )
+        if config.lora_dropout:
+            raise SettingError(
+                "Quantisation-aware training merges the adapter into each weight, which leaves no place for its "
+                "dropout. Set lora_dropout=0."
+            )
+    heads = []
+    if (transformer := find_transformer(model)) is not None:
+        heads = [transformer.get_output_embeddings(), *map(transformer._modules.get, ("score", "classifier"))]
+    with ExitStack() as stack:
+        for path, layer in layers.items():
+            if layer in heads or not isinstance(base := layer.base_layer, RoundedLayer):
+                raise SettingError(
+                    f"Quantisation-aware training cannot have an adapter on {path}, which is not rounded as a plain "
+                    "linear layer is. Leave it out of target_modules, or name it in modules_to_save."
+                )
+            stack.enter_context(changed(layer, _MergedLayer))
+            stack.enter_context(changed(base, type(base), merge=partial(_merged, layer)))
+        yield
+
+
+def _merged(layer: AdaptedLayer, weight: Tensor) -> Tensor:
+    """In FP32, as `merge_and_unload` computes it."""
+    if (adapter := layer.adapter) is None:
+        return weight
+    with torch.autocast(weight.device.type, enabled=False):
+        if isinstance(layer.base_layer, Conv1D):
+            return adapter.merged(weight.T.float()).T
+        return adapter.merged(weight.float())
+
+
+class _MergedLayer(AdaptedLayer):
+    """Its base layer's weight has the adapter in it."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if route.get() is not None:
+            raise SettingError("adapter_names cannot be used within fake_quantized: all rows share the rounded weight.")
+        output: Tensor = self.base_layer(x)
+        return output
