@@ -96,7 +96,8 @@ def test_alignment_starts_at_its_reference_and_resumes(name, tmp_path):
 
     first, whole = run()
     assert first["loss"] == pytest.approx(math.log(2)) if name == "DPO" else abs(first.get("kl", 0)) < 1e-6
-    assert (whole[1][..., :2] > 0).all() and not whole[1][..., 2:].any()
+    # A reward model's head starts at zero, so its first step has no gradient in the blocks.
+    assert whole[1][..., : 1 if name == "RewardModel" else 2].all() and not whole[1][..., 2:].any()
     run(StopAt(1), checkpoint_dir=tmp_path)
     assert_identical(run(checkpoint_dir=tmp_path)[1], whole)
 
