@@ -12,6 +12,7 @@ from torch import distributed, nn
 import tiny_alignment
 from curate import CurateError
 from curate_train import DoraConfig, LoraConfig, PeftModel, QLoraConfig, fake_quantized, quantize_for_deployment
+from curate_train.graph.compiling import compiled
 from tiny_llms import (
     StopAt,
     assert_identical,
@@ -125,6 +126,14 @@ def test_every_kind_of_trainer_learns_with_it(name):
         assert sum(each["reward"] for each in history[-4:]) > 1.2 * sum(each["reward"] for each in history[:4])
     else:
         assert history[0]["loss"] == pytest.approx(0.6931, abs=1e-4) and history[-1]["loss"] < 0.5
+
+
+@pytest.mark.slow
+def test_compiled_blocks_round_and_merge_as_eager_ones_do():
+    with fake_quantized(model := with_lora(llm(num_hidden_layers=1)), "int4"):
+        eager = gradients(model, plain_loss(model, rows := counting(1)))
+        with compiled(model, backend="aot_eager"):
+            torch.testing.assert_close(gradients(model, plain_loss(model, rows)), eager)
 
 
 def test_a_student_is_rounded_and_its_teacher_is_not():

@@ -147,7 +147,7 @@ def _attend(own: str, module: nn.Module, query: Tensor, key: Tensor, value: Tens
             raise CannotIsolate("it builds its own attention mask")
         eager: Any = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
         return (eager if own == "eager" else AttentionInterface()[own])(module, query, key, value, sight, **options)
-    if used := [name for name in _UNSUPPORTED if options.get(name) is not None]:
+    if used := [name for name in _UNSUPPORTED if name in options and options[name] is not None]:
         raise CannotIsolate(f"its attention takes {used[0]}")
     if torch.is_autocast_enabled(device := query.device.type):
         query, key, value = (part.to(torch.get_autocast_dtype(device)) for part in (query, key, value))

@@ -32,6 +32,7 @@ _NOT_ONE_GRAPH = {
     "prefix_tuning": "each block looks up its own prefix",
     "dylora": "its rank changes from step to step",
 }
+_HOOKS = " Its layers have hooks, which transformers leaves there after any call with output_hidden_states."
 
 
 @contextmanager
@@ -104,8 +105,9 @@ class _Compiler:
             ) from error
         except torch._dynamo.exc.TorchDynamoException as error:
             cause = str(error).strip().partition("\n")[0]
+            hint = _HOOKS * any(each._forward_hooks for each in block.modules() if each is not block)
             raise SettingError(
-                f"compile: {type(block).__name__} cannot be compiled as one graph ({cause:.300}). Turn compile off."
+                f"compile: {type(block).__name__} cannot be made one graph ({cause:.300}).{hint} Turn compile off."
             ) from error
         if not was_compiled:
             raise SettingError("compile: torch.compile is switched off, as by TORCH_COMPILE_DISABLE. Turn compile off.")

@@ -51,7 +51,7 @@ class GraphOptimizer:
             raise SettingError("GraphOptimizer: passes must be a list of functions that take a torch.fx.GraphModule.")
         if loss is not None and loss not in outputs:
             raise SettingError(
-                f"GraphOptimizer: {loss!r} is not among the outputs to keep, so the loss would be removed as dead code. "
+                f"GraphOptimizer: {loss!r} is not among the outputs to keep, so it would be removed as dead code. "
                 "Add it, name another with loss=, or pass loss=None for a graph that does not train."
             )
         chosen = GraphOptimizer.default_optimizations() if passes is None else list(passes)
