@@ -3,15 +3,8 @@ import torch
 from safetensors.torch import load_file
 
 from curate_train import LoraConfig, PeftModel, load_model, quantize_for_deployment, save_model
-from curate_train.cli import main
-from curate_train.cli.quantize import quantize
 from curate_train.models.scoring import give_scalar_head
 from tiny_llms import assert_identical, disturbed, weights
-
-
-@pytest.fixture(autouse=True)
-def registered(monkeypatch):
-    monkeypatch.setitem(main.commands, "quantize", quantize)
 
 
 @pytest.mark.parametrize("format", [pytest.param("fp16", marks=pytest.mark.slow), "int4"])

@@ -12,6 +12,8 @@ from curate.cli.terminal import printable
 from curate.errors import CurateError
 from curate_train.cli.commands import TRAINERS, chat, demo, trainer_command
 from curate_train.cli.generate import generate
+from curate_train.cli.plan import plan
+from curate_train.cli.quantize import quantize
 from curate_train.cli.targets import teacher_targets
 
 _OF_THE_EXTRA = {"jsonargparse", "safetensors", "torch", "transformers", "yaml"}
@@ -44,7 +46,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[*map(trainer_command, TRAINERS), chat, demo, teacher_targets, generate],
+    commands=[*map(trainer_command, TRAINERS), chat, demo, teacher_targets, generate, plan, quantize],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, message="curate-train %(version)s")
