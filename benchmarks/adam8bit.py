@@ -36,7 +36,7 @@ TOKENS, LENGTH, BATCH, HELD_OUT = 2048, 128, 4, 256
 
 def state_bytes(optimizer: torch.optim.Optimizer) -> int:
     """A table that all weights share counts once."""
-    storages = {}
+    storages: dict[int, int] = {}
     for value in (value for state in optimizer.state.values() for value in state.values() if isinstance(value, Tensor)):
         wrapper: Any = value
         parts = [value] if type(value) is Tensor else [getattr(value, name) for name in wrapper.__tensor_flatten__()[0]]

@@ -135,6 +135,16 @@ def test_the_first_format_is_still_read(tmp_path):
         manager.restore(model)
 
 
+def test_format_2_still_opens(tmp_path):
+    """Two processes' shards, after such a step from [[1, 2], [3, 4], [5, 6]]."""
+    model = nn.Linear(2, 3, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1, momentum=0.9)
+    manager = CheckpointManager(shutil.copytree(SAVED.with_name("format_2"), tmp_path / "copy"))
+    assert manager.restore(model, optimizer).step == 1
+    assert optimizer.state[model.weight]["momentum_buffer"].tolist() == [[2, -2], [4, -4], [6, -6]]
+    assert model.weight.tolist() == [[0, 3], [1, 6], [2, 9]]
+
+
 def adapted(seed=0, **settings):
     return with_lora(llm(seed=seed, num_hidden_layers=1), **{"lora_dropout": 0.2} | settings)
 

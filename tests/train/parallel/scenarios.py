@@ -6,7 +6,9 @@ A step has four rows. The last of an epoch has one, so some ranks have nothing, 
 import shutil
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import distributed
@@ -15,6 +17,7 @@ from torch.distributed.fsdp import fully_shard
 import curate_train
 import tiny_alignment
 from curate_train import Callback, CheckpointManager, PeftModel
+from curate_train.graph import compiling
 from curate_train.loop import ranks
 from curate_train.trainers import trainer
 from tiny_llms import StopAt, counting, disturbed, llm, plain_loss, sft, weights, with_lora
@@ -72,6 +75,12 @@ def taught(settings):
     return outcome(distil(llm(), teacher_of(), **USUAL | inner | settings).train(counting(9)))
 
 
+def compiled(model, settings):
+    """Traced both ways, without Inductor's minutes."""
+    with mock.patch.object(compiling, "compiled", partial(compiling.compiled, backend="aot_eager")):
+        return tuned(model, settings, compile=True, gradient_checkpointing=True)
+
+
 def overflowing(settings):
     """In the second step, and only on the last process."""
 
@@ -125,12 +134,16 @@ SCENARIOS = {
     "grpo with lora": (BOTH, lambda s: aligned("GRPO", with_lora(llm()), s)),
     **{name: (["fsdp"], lambda s, name=name: aligned(name, llm(), s)) for name in ("KTO", "PPO", "RewardModel")},
     "bf16": (["fsdp", "tensor"], lambda s: tuned(llm().bfloat16(), s, precision="bf16", learning_rate=1e-3)),
+    "adam8bit": (["ddp", "fsdp", "tensor"], lambda s: tuned(llm(vocab_size=65), s, optimizer="adam8bit")),
+    "adam8bit with lora": (BOTH, lambda s: tuned(with_lora(llm()), s, optimizer="adam8bit")),
+    "compiled": (BOTH, lambda s: compiled(llm(), s)),
+    "compiled lora": (["fsdp"], lambda s: compiled(with_lora(llm()), s)),
     "overflow": (BOTH, overflowing),
     "own loop": (["fsdp"], in_a_loop_of_ones_own),
     "distillation": (["fsdp", "tensor"], taught),
     "twice": (["fsdp", "tensor"], twice),
 }
-RESUMED = ["adamw"]
+RESUMED = ["adamw", "adam8bit"]
 
 
 def resumed(folder, settings, optimizer, stop=None):

@@ -21,6 +21,8 @@ scenarios = runpy.run_path(str(SCRIPT))
 ALONE = {"batch_size": 4}
 # Narrow formats round differently when sums are cut differently.
 ROUNDED = {"bf16": {"rel": 0.03, "atol": 8e-3}, "overflow": {"atol": 1e-3}}
+# 8-bit moments are rounded in other blocks once a weight is cut. The weights move by up to 0.034.
+RECUT = {"rel": 3e-3, "atol": 3e-3}
 
 
 def launch(folder, processes):
@@ -63,7 +65,8 @@ def test_the_losses_and_weights_are_those_of_one_process(results, processes, nam
     first, *others = (found[name, mode] for found in results[processes])
     for other in others:
         assert_identical(other["weights"], first["weights"])
-    assert_near(first, alone(name), **ROUNDED.get(name, {}))
+    is_recut = name == "adam8bit" and mode != "ddp"
+    assert_near(first, alone(name), **RECUT if is_recut else ROUNDED.get(name, {}))
 
 
 @pytest.mark.parametrize("optimizer", scenarios["RESUMED"])
@@ -73,7 +76,7 @@ def test_a_run_goes_on_under_any_other_layout(results, folder, optimizer):
     assert last["format_version"] == 2 and "shard-00001.safetensors" in last["files"]
     assert "shard-00002.safetensors" not in last["files"]  # A copy of the first.
     ours, theirs = (scenarios["resumed"](place, ALONE, optimizer) for place in (folder / optimizer, None))
-    assert_near(ours, theirs)
+    assert_near(ours, theirs, **RECUT if optimizer == "adam8bit" else {})
 
 
 @pytest.mark.parametrize("optimizer", scenarios["RESUMED"])

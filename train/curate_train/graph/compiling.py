@@ -95,7 +95,7 @@ class _Compiler:
                 # Merged with the forward pass's, the weight that the backward pass unpacks would be kept instead.
                 torch._functorch.config.patch(cse=False, backward_pass_autocast="off"),
                 # A first pack as long as the model is wide must not tie the two together.
-                torch.fx.experimental._config.patch(use_duck_shape=False),
+                torch.fx.experimental._config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
             ):
                 output, was_compiled = self._compiled(block, arguments, keywords)
         except torch._dynamo.exc.FailOnRecompileLimitHit as error:

@@ -118,7 +118,7 @@ class OptimizedGraph(nn.Module):
         output.args = (tuple(node if name in self._outputs else None for name, node in pairs),)
         for change in self._passes:
             change(graph)
-        graph.graph.lint()  # type: ignore[no-untyped-call]
+        graph.graph.lint()
         graph.recompile()
         if lost := gradients.keys() - self._trial(graph, inputs)[1].keys():
             raise SettingError(f"GraphOptimizer: after the passes, the loss no longer depends on {min(lost)}.")
@@ -159,7 +159,7 @@ class _Named(nn.Module):
 def _export(module: nn.Module, inputs: dict[str, Any]) -> fx.GraphModule:
     # Export would take one tensor that is given twice, such as ids and labels, for one input.
     own = torch.utils._pytree.tree_map_only(Tensor, Tensor.clone, inputs)
-    sizes = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
+    sizes: Any = torch.export.ShapesCollection()
     for value in tree_flatten(own)[0]:
         if isinstance(value, Tensor):
             sizes[value] = {axis: torch.export.Dim.AUTO for axis, size in enumerate(value.shape) if size > 1}

@@ -1,5 +1,7 @@
 """Changes to an exported graph that alter neither its outputs nor their gradients."""
 
+from typing import Any
+
 import torch
 from torch import fx
 
@@ -28,6 +30,6 @@ def remove_dead_code(module: fx.GraphModule) -> None:
 
 
 def _writes(region: object) -> bool:
-    graphs = [each.graph for each in region.modules()] if isinstance(region, fx.GraphModule) else []
+    graphs: list[Any] = [each.graph for each in region.modules()] if isinstance(region, fx.GraphModule) else []
     schemas = (getattr(node.target, "_schema", None) for graph in graphs for node in graph.nodes)
     return any(schema is not None and schema.is_mutable for schema in schemas)

@@ -32,7 +32,7 @@ class Copier(Protocol):
 
 class _SideStream:
     def __init__(self, device: torch.device) -> None:
-        self._device, self._stream = device, torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._device, self._stream = device, torch.cuda.Stream(device)
 
     def to_host(self, tensor: Tensor) -> Copy:
         return self._copy(tensor, torch.empty_like(tensor, device="cpu", pin_memory=True))

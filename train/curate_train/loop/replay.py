@@ -31,6 +31,8 @@ class Call:
         self._context = copy_context()
         self._random = torch.get_rng_state(), *get_device_states(states)
         self._autocast = torch.get_autocast_dtype(self._kind), torch.is_autocast_enabled(self._kind)
+        # A compiled block would need a second graph if this differed.
+        self._caches = torch.is_autocast_cache_enabled()
 
     def run(self, states: Tensor) -> Any:
         """The first time. Nothing that the block computes is kept for the backward pass."""
@@ -62,7 +64,7 @@ class Call:
         states, (on_host, devices, on_devices) = self._input(is_last_use=False), self._random
         with (
             torch.random.fork_rng(devices, device_type=self._kind if devices else "cuda"),
-            torch.autocast(self._kind, *self._autocast, cache_enabled=False),
+            torch.autocast(self._kind, *self._autocast, cache_enabled=self._caches),
             # With gradients off, a layer may take another kernel, which rounds differently.
             torch.enable_grad(),
             saved_tensors_hooks(_dropped, _dropped),

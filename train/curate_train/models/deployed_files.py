@@ -22,7 +22,7 @@ from curate_train.precision.integers import GROUP, Integers
 # Its key in config.json.
 NOTE, FORMAT_VERSION = "curate_deployment", 1
 _SCALES = ".weight_scale"
-_SCHEMES = {
+_SCHEMES: dict[int, tuple[str, dict[str, Any]]] = {
     4: ("pack-quantized", {"strategy": "group", "group_size": GROUP}),
     8: ("int-quantized", {"strategy": "channel"}),
 }

@@ -118,7 +118,7 @@ class _Cutter:
         root = self._transformer.base_model if self._is_adapted else self._model
         own = set() if self._is_adapted else self._chosen(root)
         self._shard(root, own, is_root=True)
-        return Lockstep(self._model, root, self._blocks, autocast, has_gradients=self._cuts_trained)
+        return Lockstep(self._model, root, [*self._blocks], autocast, has_gradients=self._cuts_trained)
 
     def _chosen(self, module: nn.Module) -> set[nn.Parameter]:
         weights = (w for w in module.parameters() if w.ndim > 1 and w.numel() and w not in self._done)

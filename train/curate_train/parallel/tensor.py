@@ -25,7 +25,9 @@ def styles_in(transformer: Any, size: int) -> dict[nn.Module, str]:
         if fnmatchcase(path, pattern)
     }
     is_plain = all(type(m) is nn.Linear if s in _COLUMNS + _ROWS else s == BY_HEADS for m, s in styles.items())
-    if not styles or not is_plain:
+    # Stacked experts would stay whole, and they are nearly all of such a model.
+    has_stacks = any(weight.ndim > 2 for weight in transformer.parameters())
+    if not styles or not is_plain or has_stacks:
         raise SettingError(
             f"tensor_parallel: transformers has no plan that cuts {name} by the rows and columns of plain linear "
             "layers. Use distribution='fsdp' alone."

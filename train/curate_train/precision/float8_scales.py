@@ -126,14 +126,14 @@ class FP8ScaleManager(nn.Module):
     def step_hooks(self) -> StepHooks:
         return _Hooks(self)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any, **keywords: Any) -> None:
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
         """A new manager learns the names from the state."""
         _check_version(state.get(f"{prefix}format_version", FORMAT_VERSION))
         for key in (key for key in state if key.startswith(f"{prefix}/")):
             if (window := state[key].shape[-1]) != self.rolling_window_size:
                 raise InputError(f"These scales have rolling_window_size={window}, not {self.rolling_window_size}.")
             self.magnitudes(key.removeprefix(f"{prefix}/").removesuffix(".history"))
-        super()._load_from_state_dict(state, prefix, *others, **keywords)
+        super()._load_from_state_dict(state, prefix, *others)
 
 
 def _check_version(version: Tensor | int) -> None:

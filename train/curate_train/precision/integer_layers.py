@@ -71,7 +71,8 @@ class PackedLayer(nn.Module):
         return unpack(*self.integers, self.unpacked.dtype).as_subclass(_ReadOnly)
 
     def _rows(self, ids: Tensor) -> Tensor:
-        return unpack(*(embedding(ids, part) for part in self.integers), self.unpacked.dtype)
+        codes, scales = self.integers
+        return unpack(embedding(ids, codes), embedding(ids, scales), self.unpacked.dtype)
 
 
 class RoundedLayer(nn.Module):
@@ -109,9 +110,14 @@ class _Lookup(nn.Embedding):
         return rows
 
 
+def subclass(layer: nn.Module, computed: type) -> type:
+    """Of the layer's class. `computed` is PackedLayer or RoundedLayer."""
+    kind: Any = type(layer)
+    return _subclass(kind, computed)
+
+
 @cache
-def subclass(kind: type, computed: type) -> type:
-    """`computed` is PackedLayer or RoundedLayer."""
+def _subclass(kind: type, computed: type) -> type:
     bases: tuple[type, ...] = (kind,)
     if issubclass(kind, nn.Embedding):  # A subclass that scales the rows finds ours under `super()`.
         bases = (_Lookup,) if kind is nn.Embedding else (kind, _Lookup)
@@ -142,7 +148,7 @@ def install(layers: list[Any], integers: Integers) -> None:
     for layer in layers:
         del layer._parameters["weight"]
         layer._parameters.update(shared)
-        layer.__class__ = subclass(type(layer), PackedLayer)
+        layer.__class__ = subclass(layer, PackedLayer)
 
 
 def refuse_while_rounded(model: nn.Module, what: str) -> None:

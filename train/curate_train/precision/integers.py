@@ -48,7 +48,8 @@ def _scaled(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     # The product is exact in FP32, so it is rounded once at most. FP16 could not hold every scale.
     wide = torch.float32 if dtype == torch.float16 else dtype
     groups = codes.to(wide).unflatten(-1, (scales.shape[-1], -1))
-    return groups.mul_(scales.to(wide)[..., None]).flatten(-2).to(dtype)
+    values: Tensor = groups.mul_(scales.to(wide)[..., None])
+    return values.flatten(-2).to(dtype)
 
 
 def pack(matrix: Tensor, bits: int) -> Integers:

@@ -32,7 +32,7 @@ def fake_quantized(model: nn.Module, format: str) -> Iterator[None]:
     with ExitStack() as stack:
         for path, bits in layers_to_round(inner, BITS[format]).items():
             layer = inner.get_submodule(path)
-            stack.enter_context(changed(layer, subclass(type(layer), RoundedLayer), rounds_to=bits))
+            stack.enter_context(changed(layer, subclass(layer, RoundedLayer), rounds_to=bits))
         if adapted is not None:
             stack.enter_context(adapted._merging())
         yield
