@@ -9,8 +9,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+import tiny_alignment
 from curate import CurateError
-from curate_train import load_model, quantize_for_deployment, save_model
+from curate_train import load_model, load_reward_model, quantize_for_deployment, save_model
+from curate_train.models.scoring import give_scalar_head
 from tiny_llms import assert_identical, counting, llm, logits_alone, sft, weights
 
 FIXTURE, IDS = Path(__file__).with_name("deployed_format_1"), list(range(3, 11))
@@ -35,6 +37,17 @@ def test_the_folder_loads_exactly_and_still_refuses_to_train(tmp_path, format, k
         sft(loaded).train(counting(2))
     with pytest.raises(CurateError, match=f"quantised already, in {format}"):
         load_model(tmp_path, quantize="nf4")
+
+
+@pytest.mark.parametrize("format", ["fp16", "int4"])
+def test_a_reward_model_loads_exactly_and_still_refuses_to_train(tmp_path, format):
+    give_scalar_head(model := llm())
+    torch.nn.init.normal_(model.score.weight)
+    save_model(quantize_for_deployment(model, format), tmp_path)
+    loaded, ids = load_reward_model(tmp_path), torch.tensor([IDS])
+    assert_identical(loaded(ids).logits, model(ids).logits)
+    with pytest.raises(CurateError, match="quantised for deployment"):
+        tiny_alignment.trainer("RewardModel", loaded).train(tiny_alignment.pairs(2))
 
 
 def test_a_bf16_model_loads_exactly(tmp_path):
