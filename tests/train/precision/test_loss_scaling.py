@@ -25,6 +25,29 @@ def test_the_scale_takes_the_course_of_torchs_own():
         assert ours.current_scale == theirs.get_scale()
 
 
+@pytest.mark.parametrize("sparse", [False, True])
+def test_each_gradient_is_unscaled_once(sparse):
+    table, other, scaler = torch.nn.Embedding(2, 1, sparse=sparse), torch.ones(1, requires_grad=True), LossScaler()
+    scaler.scale((table(torch.tensor([1, 1])) * 3 + other).sum()).backward()
+    assert scaler.unscale_and_check([table.weight, table.weight]) and scaler.unscale_and_check([other])
+    with pytest.raises(CurateError, match="unscaled already"):
+        scaler.unscale_and_check(table.parameters())
+    assert table.weight.grad.to_dense().tolist() == [[0], [6]] and other.grad.tolist() == [2]
+
+
+def test_the_scale_rises_after_a_resume_with_a_shorter_window():
+    (scaler := LossScaler(scale_window=3)).load_state_dict({"scale": 4.0, "good_steps": 10})
+    scaler.update(True)
+    assert scaler.current_scale == 8
+
+
+def test_mistakes_in_a_loop_of_ones_own_are_named():
+    with pytest.raises(CurateError, match="not SGD"):
+        LossScaler().unscale_and_check(torch.optim.SGD([torch.ones(1)]))
+    with pytest.raises(CurateError, match="device must be"):
+        MixedPrecision("bf16", "gpu")
+
+
 def step_of(model, **settings):
     before = weights(model)
     run = sft(model, optimizer=torch.optim.SGD, learning_rate=1, max_grad_norm=None, **settings).train(counting(8))

@@ -11,7 +11,16 @@ from torch import distributed, nn
 
 import tiny_alignment
 from curate import CurateError
-from curate_train import DoraConfig, LoraConfig, PeftModel, QLoraConfig, fake_quantized, quantize_for_deployment
+from curate_train import (
+    DoraConfig,
+    LoraConfig,
+    MixedPrecision,
+    PeftModel,
+    QLoraConfig,
+    fake_quantized,
+    float8_layers,
+    quantize_for_deployment,
+)
 from curate_train.graph.compiling import compiled
 from tiny_llms import (
     StopAt,
@@ -102,6 +111,31 @@ def test_training_learns_and_reports_the_loss_of_the_export(name):
     after = plain_loss(exported(model), held_out)
     assert after < 0.9 * before
     assert run.evaluations[-1]["eval_loss"] == pytest.approx(after.item(), rel=1e-5)
+
+
+def test_modules_that_an_adapter_trains_whole_learn_and_are_rounded():
+    whole = {"target_modules": ["q_proj"], "modules_to_save": ["lm_head", "down_proj"]}
+    model, rows = with_lora(llm(tie_word_embeddings=True), **whole), counting(4)
+    head = model.lm_head.weight.clone()
+    run = sft(model, quantization_aware="int4", max_steps=2).train(rows, rows)
+    assert not torch.equal(model.lm_head.weight, head)
+    assert run.evaluations[-1]["eval_loss"] == pytest.approx(plain_loss(exported(model), rows).item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_warning_comes_if_narrowing_the_base_makes_lora_round_otherwise_than_the_export(dtype, caplog):
+    model = with_lora(llm().to(dtype))
+    expected = exported(model).model.layers[0].mlp.up_proj.weight.bfloat16()
+    with MixedPrecision("bf16", "cpu").master_weights(model), fake_quantized(model, "int4"):
+        differs = not torch.equal(model.model.layers[0].mlp.up_proj.weight, expected)
+    assert ("more digits than BF16" in caplog.text) == differs == (dtype == torch.float32)
+
+
+def test_it_cannot_go_with_fp8_in_either_order():
+    with pytest.raises(CurateError, match="with FP8"), float8_layers(model := llm()), fake_quantized(model, "int4"):
+        pass
+    with pytest.raises(CurateError, match="within fake_quantized"), fake_quantized(model, "int4"), float8_layers(model):
+        pass
 
 
 @pytest.mark.slow

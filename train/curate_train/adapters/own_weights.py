@@ -59,7 +59,9 @@ class OwnWeights(nn.Module):
         copies = self.of(active)
         for path, original in list(self.originals.items()):
             try:
-                live = getattr(*_place(model, path))
+                module, leaf = _place(model, path)
+                # Under fake_quantized the attribute is a rounded copy.
+                live = module._parameters.get(leaf)
             except AttributeError:
                 live = None
             if live is original or (live is not None and live is copies.get(path)):

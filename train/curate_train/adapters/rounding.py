@@ -1,8 +1,10 @@
 """LoRA under quantisation-aware training. The export rounds the merged weight, so each forward pass merges too."""
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +17,7 @@ from curate_train.adapters.lora import LoraConfig
 from curate_train.adapters.routing import route
 from curate_train.models.parts import find_transformer
 from curate_train.precision.integer_layers import RoundedLayer, changed
+from curate_train.precision.policy import has_lost_digits
 
 
 @contextmanager
@@ -45,7 +48,18 @@ def merged_before_rounding(
                 )
             stack.enter_context(changed(layer, _MergedLayer))
             stack.enter_context(changed(base, type(base), merge=partial(_merged, layer)))
+        _warn_if_narrowed(layers.values())
         yield
+
+
+def _warn_if_narrowed(layers: Iterable[AdaptedLayer]) -> None:
+    """The export merges into the base as it came. FP16 drops only the tiniest of BF16's values, which no code shows."""
+    weights = (cast(Tensor, layer.base_layer._parameters["weight"]) for layer in layers)
+    if any(weight.dtype == torch.bfloat16 and has_lost_digits(weight) for weight in weights):
+        logging.getLogger("curate").warning(
+            "The frozen weights have more digits than BF16, in which this run holds them, so the export will round "
+            'some of them otherwise than training does. Load the model with dtype="bfloat16", here and for the export.'
+        )
 
 
 def _merged(layer: AdaptedLayer, weight: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from curate_train.precision.float8_choice import eligible_layers
 from curate_train.precision.float8_config import FP8TrainingConfig
 from curate_train.precision.float8_product import Product, Roundings
 from curate_train.precision.float8_scales import FP8ScaleManager, Magnitudes
+from curate_train.precision.integer_layers import refuse_while_rounded
 from curate_train.precision.nf4_layer import NF4Linear
 from curate_train.precision.policy import compute_dtype
 
@@ -34,6 +35,7 @@ def float8_layers(model: nn.Module, config: FP8TrainingConfig | None = None) -> 
         raise SettingError(f"float8_layers takes a torch module and an FP8TrainingConfig, not {given}.")
     if any(isinstance(module, FP8ScaleManager) for module in model.modules()):
         raise SettingError("This model multiplies in FP8 already. Use either float8_layers or precision='fp8'.")
+    refuse_while_rounded(model, "FP8")
     layers = eligible_layers(model, config.exclude_modules)
     device = _able_device({next(layer.parameters()).device for layer in layers.values()})
     scales = FP8ScaleManager(

@@ -1,6 +1,7 @@
 """Which format the arithmetic runs in, and which one each weight is held in while the model trains."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -10,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from curate.errors import SettingError
-from curate.settings import check_choice
+from curate.settings import check_choice, refuse
 
 _FORMATS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_lossy: set[Tensor] = set()
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -73,14 +75,21 @@ def master_weights(model: nn.Module, dtype: torch.dtype, trains: bool = True) ->
         exact = weight.requires_grad or torch.equal(cast.to(weight.dtype), weight.data)
         before.append((weight, weight.dtype, None if exact else weight.data.cpu()))
         weight.data, weight.grad = cast, None
+    _lossy.update(lossy := {weight for weight, _, kept in before if kept is not None} - _lossy)
     try:
         yield
     finally:
+        _lossy.difference_update(lossy)
         stay_wide = trains and dtype == torch.float32 and any(weight.requires_grad for weight, _, _ in before)
         for weight, original, kept in before:
             if not stay_wide:
                 weight.grad = None
                 weight.data = weight.data.to(original) if kept is None else kept.to(weight.device)
+
+
+def has_lost_digits(weight: Tensor) -> bool:
+    """Whether `master_weights` at present holds this frozen weight with other values than it came with."""
+    return weight in _lossy
 
 
 @dataclass(frozen=True)
@@ -92,9 +101,11 @@ class MixedPrecision:
 
     def __post_init__(self) -> None:
         check_choice(self, "precision", ("auto", *_FORMATS))
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(self.device)):
+            refuse(self, "device", '"auto", "cpu", "cuda" or "cuda:N"')
 
     def _place(self) -> tuple[torch.device, torch.dtype]:
-        device = choose_device(self.device, int(os.environ.get("LOCAL_RANK", 0)))
+        device = choose_device(str(self.device), int(os.environ.get("LOCAL_RANK", 0)))
         return device, choose_dtype(self.precision, device)
 
     def master_weights(self, model: nn.Module) -> AbstractContextManager[None]:

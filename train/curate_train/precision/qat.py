@@ -8,6 +8,7 @@ from torch import nn
 
 from curate.errors import SettingError
 from curate_train.precision.deployment import check_plain, has_adapters
+from curate_train.precision.float8_scales import FP8ScaleManager
 from curate_train.precision.integer_layers import BITS, RoundedLayer, changed, layers_to_round, subclass
 from curate_train.precision.integers import require_torchao
 
@@ -21,6 +22,8 @@ def fake_quantized(model: nn.Module, format: str) -> Iterator[None]:
     if format not in tuple(BITS):
         raise SettingError(f'fake_quantized: format must be "int8" or "int4", not {format!r}.')
     check_plain(model, "Quantisation-aware training")
+    if any(isinstance(module, FP8ScaleManager) for module in model.modules()):
+        raise SettingError("fake_quantized cannot go with FP8: each rounds the same weights in its own way.")
     adapted: Any = model if hasattr(type(model), "_merging") else None
     inner = model if adapted is None else adapted.wrapped
     if adapted is None and has_adapters(model):

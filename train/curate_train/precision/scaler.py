@@ -28,25 +28,37 @@ class LossScaler:
         if scale_factor <= 1:
             refuse(self, "scale_factor", "above 1")
         self.current_scale, self._good_steps = float(initial_scale), 0
+        self._unscaled: set[Tensor] = set()
 
     def scale(self, loss: Tensor) -> Tensor:
         return loss.float() * self.current_scale
 
     def unscale_and_check(self, parameters: Iterable[Tensor]) -> bool:
         """Divide the parameters' gradients in place. False, on every rank, if any rank has one that is not finite."""
-        gradients = [local(weight.grad) for weight in parameters if weight.grad is not None]
+        if not isinstance(parameters, Iterable):
+            raise SettingError(f"unscale_and_check takes model.parameters(), not {type(parameters).__name__}.")
+        # A tied weight may be listed twice.
+        found = {weight: local(weight.grad) for weight in parameters if weight.grad is not None}
+        if not self._unscaled.isdisjoint(found):
+            raise SettingError(
+                "These gradients were unscaled already. Call unscale_and_check once for each optimizer step, after its "
+                "last backward pass, and then update."
+            )
+        gradients = [each._values() if each.is_sparse else each for each in found.values()]
         if not gradients:
             raise SettingError("LossScaler found no gradient. Give it model.parameters(), after the backward pass.")
         if any(each.dtype == torch.float16 for each in gradients):
             raise SettingError("Unscaled gradients would underflow in FP16. Hold what trains in FP32.")
+        self._unscaled.update(found)
         torch._foreach_div_(gradients, self.current_scale)
         return all(ranks.everyone(bool(torch.stack([each.isfinite().all() for each in gradients]).all())))
 
     def update(self, valid: bool) -> None:
+        self._unscaled.clear()
         self._good_steps = self._good_steps + 1 if valid else 0
         if not valid:
             self.current_scale /= self.scale_factor
-        elif self._good_steps == self.scale_window:
+        elif self._good_steps >= self.scale_window:
             self.current_scale, self._good_steps = min(self.current_scale * self.scale_factor, _HIGHEST), 0
 
     def state_dict(self) -> dict[str, Any]:
