@@ -1,6 +1,7 @@
 """`curate-train quantize`: a smaller copy of a trained model, for deployment."""
 
 import json
+import logging
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -26,15 +27,39 @@ def quantize(model: str, format: str, out: str) -> None:
     with output.claimed(folder):
         if earlier := output.results(folder):
             raise SettingError(f"{earlier[0]} is the result of an earlier run. Remove it, or choose another --out.")
-        loaded: Any = load_reward_model(source) if _scores(Path(source)) else load_model(source)
+        load: Any = load_reward_model if _scores(Path(source)) else load_model
+        loaded = load(source, dtype=_saved_dtype(str(source)))
         if isinstance(loaded, PeftModel):
-            loaded = loaded.merge_and_unload()
+            loaded = _merged(loaded, format)
         count = sum(weight.numel() for weight in loaded.parameters())
         output.publish(result := folder / output.MODEL, partial(save_model, quantize_for_deployment(loaded, format)))
     size = sum(path.stat().st_size for path in result.glob("*.safetensors"))
     click.echo(
         f"{result} has {count:,} weights in {size / 1e6:,.1f} MB, which is {8 * size / count:.1f} bits for each."
     )
+
+
+def _merged(adapted: Any, format: str) -> Any:
+    import torch
+
+    before, model = adapted.dtype, adapted.merge_and_unload()
+    if format != "fp16" and (before, model.dtype) == (torch.bfloat16, torch.float32):
+        logging.getLogger("curate").warning(
+            f"Rounding to {format} goes through BF16, and so loses that share of the adapter's change all the same. "
+            "FP16 keeps more of it."
+        )
+    return model
+
+
+def _saved_dtype(source: str) -> Any:
+    """On a CPU with no BF16 the default is FP32, in which all that is not rounded would be exported."""
+    from transformers import AutoConfig
+
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        if (adapter := Path(source, "adapter_config.json")).is_file():
+            source = json.loads(adapter.read_text())["base_model_name_or_path"]
+        return AutoConfig.from_pretrained(source, trust_remote_code=False).dtype if source else None
+    return None
 
 
 def _scores(folder: Path) -> bool:
