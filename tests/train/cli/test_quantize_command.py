@@ -39,18 +39,6 @@ def test_a_cpu_without_bf16_does_not_widen_what_is_not_rounded(cli, base, monkey
     assert {each.dtype for each in load_file("small/model/model.safetensors").values()} == {torch.int8, torch.bfloat16}
 
 
-@pytest.mark.parametrize("size", [1e-5, 0.1])
-def test_a_warning_comes_if_the_adapter_is_too_small_for_the_export_to_keep(cli, base, caplog, size):
-    save_model(load_model(base, dtype="bfloat16"), "narrow")
-    adapted = PeftModel(load_model("narrow", dtype="bfloat16"), LoraConfig(r=2))
-    for name, weight in adapted.named_parameters():
-        if "lora_B" in name:
-            weight.data.fill_(size)
-    adapted.save_adapters("adapter")
-    said = cli("quantize", "--model", "adapter", "--format", "int8", "--out", "small").stderr + caplog.text
-    assert ("goes through BF16" in said) == (size < 0.1)
-
-
 def test_nothing_is_overwritten_or_rounded_twice(cli, base):
     def error(model, out):
         return cli("quantize", "--model", model, "--format", "int8", "--out", out, code=1).stderr

@@ -160,6 +160,14 @@ def test_what_cannot_be_quantised_is_refused_and_unchanged(make, format, message
     assert_identical(weights(model), before)
 
 
+@pytest.mark.parametrize("size", [1e-2, 3e-3, 1e-3, 3e-4])
+def test_a_change_that_is_finer_than_bf16_is_kept_on_average(size):
+    torch.manual_seed(0)
+    base, change = torch.randn(1024, 1024).bfloat16().float(), size * torch.randn(1024, 1024)
+    before, after = (unpack(*pack(each, 8), torch.float32) for each in (base, base + change))
+    assert float(((after - before) * change).sum() / change.square().sum()) == pytest.approx(1, abs=0.1)
+
+
 def test_a_name_is_no_model():
     with pytest.raises(CurateError, match=r"load_model\(name\) gives one"):
         quantize_for_deployment("gpt2", "int8")

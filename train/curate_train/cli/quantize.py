@@ -1,7 +1,6 @@
 """`curate-train quantize`: a smaller copy of a trained model, for deployment."""
 
 import json
-import logging
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -30,25 +29,13 @@ def quantize(model: str, format: str, out: str) -> None:
         load: Any = load_reward_model if _scores(Path(source)) else load_model
         loaded = load(source, dtype=_saved_dtype(str(source)))
         if isinstance(loaded, PeftModel):
-            loaded = _merged(loaded, format)
+            loaded = loaded.merge_and_unload()
         count = sum(weight.numel() for weight in loaded.parameters())
         output.publish(result := folder / output.MODEL, partial(save_model, quantize_for_deployment(loaded, format)))
     size = sum(path.stat().st_size for path in result.glob("*.safetensors"))
     click.echo(
         f"{result} has {count:,} weights in {size / 1e6:,.1f} MB, which is {8 * size / count:.1f} bits for each."
     )
-
-
-def _merged(adapted: Any, format: str) -> Any:
-    import torch
-
-    before, model = adapted.dtype, adapted.merge_and_unload()
-    if format != "fp16" and (before, model.dtype) == (torch.bfloat16, torch.float32):
-        logging.getLogger("curate").warning(
-            f"Rounding to {format} goes through BF16, and so loses that share of the adapter's change all the same. "
-            "FP16 keeps more of it."
-        )
-    return model
 
 
 def _saved_dtype(source: str) -> Any:

@@ -13,6 +13,8 @@ from curate.errors import CurateError
 # Divides the width of nearly every model, which 128 does not.
 GROUP = 32
 _SMALLEST_SCALE = 2.0**-100
+# Narrowing moves arbitrary values by 0.0017 of their norm.
+_NEARLY_BF16 = 0.0014
 
 
 class Integers(NamedTuple):
@@ -33,10 +35,13 @@ def require_torchao() -> Any:
     return quantization
 
 
-def _round(matrix: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    ao = require_torchao()
-    # An FP32 master weight and its BF16 copy must get the same codes: training may see one, and export the other.
-    values = matrix.detach().bfloat16().float().contiguous()
+def _narrowed(matrix: Tensor) -> Tensor:
+    """An FP32 master weight and its BF16 copy must get the same codes: training may see one, and export the other."""
+    return matrix.detach().bfloat16().float()
+
+
+def _round(values: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    ao, values = require_torchao(), values.contiguous()
     block, limits = (1, GROUP if bits == 4 else values.shape[1]), (-(1 << bits - 1), (1 << bits - 1) - 1)
     scales, zeros = ao.choose_qparams_affine(
         values, ao.MappingType.SYMMETRIC, block, torch.int8, *limits, _SMALLEST_SCALE, torch.bfloat16
@@ -53,7 +58,11 @@ def _scaled(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def pack(matrix: Tensor, bits: int) -> Integers:
-    codes, scales = _round(matrix, bits)
+    values, exact = _narrowed(matrix), matrix.detach().float()
+    # A BF16 weight that was tuned a little lies nearer to BF16 than chance would have it. Narrowing would undo that.
+    if (exact - values).norm() < _NEARLY_BF16 * exact.norm():
+        values = exact
+    codes, scales = _round(values, bits)
     if bits == 4:
         raised = (codes + 8).view(torch.uint8)
         codes = raised[:, ::2] | raised[:, 1::2] << 4
@@ -73,7 +82,7 @@ def rounded(rows: Tensor, bits: int) -> Tensor:
     """The values that packing and unpacking give. The gradient passes straight through."""
     if not rows.numel():
         return rows.clone()
-    return _scaled(*_round(rows.reshape(-1, rows.shape[-1]), bits), rows.dtype).view(rows.shape)
+    return _scaled(*_round(_narrowed(rows).reshape(-1, rows.shape[-1]), bits), rows.dtype).view(rows.shape)
 
 
 rounded.register_fake(lambda rows, bits: rows.new_empty(rows.shape))
