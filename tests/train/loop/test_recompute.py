@@ -8,11 +8,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from curate.errors import SettingError
-from curate_train import recomputing
+from curate_train import DyLoraConfig, PeftModel, recomputing
 from curate_train.forward.inner import InnerModel
 from curate_train.fused.swap import fused_layers
 from curate_train.loop import offload
-from tiny_llms import VOCAB, assert_identical, counting, gradients, llm, plain_loss, sft, weights, with_lora
+from tiny_llms import VOCAB, assert_identical, counting, disturbed, gradients, llm, plain_loss, sft, weights, with_lora
 
 MODELS = {
     "plain": lambda: llm(num_hidden_layers=4),
@@ -110,6 +110,40 @@ def test_several_forward_passes_and_two_backward_passes(interval, offloads, copi
     expected = found()
     with recomputing(model, interval, offloads):
         assert_identical(found(), expected)
+
+
+def in_two_modes():
+    model = llm(attention_dropout=0.3)
+    return model, lambda: loss_of(model.train()) + loss_of(model.eval())
+
+
+def with_two_adapters():
+    model = with_lora(llm(), modules_to_save=["input_layernorm"])
+    model.add_adapter("other", model.peft_config["default"])
+
+    def loss():
+        first = loss_of(model)
+        model.set_active_adapter("other")
+        return first + loss_of(model.requires_grad_())
+
+    return model.requires_grad_(), loss
+
+
+def at_two_ranks():
+    model = disturbed(PeftModel(llm(), DyLoraConfig()))
+    return model, lambda: sum(loss_of(model) for _ in range(3))
+
+
+@pytest.mark.parametrize("interval", [1, 2])
+@pytest.mark.parametrize("make", [in_two_modes, with_two_adapters, at_two_ranks])
+def test_a_block_runs_again_as_it_was_and_is_left_as_it_is(make, interval):
+    def found(recomputes):
+        model, loss = make()
+        with recomputing(model, interval) if recomputes else nullcontext():
+            own = gradients(model, loss())
+        return own, loss_of(model)
+
+    assert_identical(found(True), found(False))
 
 
 def test_features_and_attention_maps_are_the_true_ones():

@@ -43,7 +43,9 @@ class _Recomputer:
         self._latest: _Latest | None = None
         self._has_warned = False
 
-    def run(self, forward: Callable[..., Any], interval: int, /, *arguments: Any, **keywords: Any) -> Any:
+    def run(
+        self, module: nn.Module, forward: Callable[..., Any], interval: int, /, *arguments: Any, **keywords: Any
+    ) -> Any:
         if not torch.is_grad_enabled() or self._fills_cache(*arguments, *keywords.values()):
             return forward(*arguments, **keywords)
         if arguments:
@@ -52,7 +54,7 @@ class _Recomputer:
             name = "hidden_states" if "hidden_states" in keywords else next(iter(keywords))
             states, block = keywords.pop(name), partial(_by_name, forward, name, keywords)
         source, stretch = self._source(states, interval)
-        call = Call(block, states, source)
+        call = Call(module, block, states, source)
         output = call.run(states)
         if isinstance(made := states_in(output), Tensor):
             self._latest = _Latest(weakref.ref(call), weakref.ref(made), made._version, stretch)
@@ -115,5 +117,5 @@ def recomputing(model: nn.Module, interval: int | str = 1, offload: bool = False
     # An image encoder has a depth of its own.
     depths, run = Counter(map(type, blocks)), _Recomputer(offload).run
     every = {kind: round(math.sqrt(depth)) if interval == "sqrt" else int(interval) for kind, depth in depths.items()}
-    with forwarding({block: partial(run, block.forward, every[type(block)]) for block in blocks}):
+    with forwarding({block: partial(run, block, block.forward, every[type(block)]) for block in blocks}):
         yield

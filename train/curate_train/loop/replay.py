@@ -1,15 +1,16 @@
-"""One call of a block, which can be made again: with the same input, random numbers, autocast and context variables."""
+"""One call of a block, which can be made again: with the same input, random numbers, autocast, modes and adapters."""
 
 from collections.abc import Callable
 from contextvars import copy_context
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint, get_device_states, set_device_states
 
 from curate.errors import SettingError
+from curate_train.forward.switches import Switches
 
 
 def states_in(output: Any) -> Any:
@@ -23,8 +24,11 @@ def _dropped(_: Any) -> Any:
 class Call:
     """`source` gives the values of `states` again. Without one, the tensor itself is kept."""
 
-    def __init__(self, forward: Callable[[Tensor], Any], states: Tensor, source: Callable[[], Tensor] | None) -> None:
-        self._forward, self._source = forward, source
+    def __init__(
+        self, module: nn.Module, forward: Callable[[Tensor], Any], states: Tensor, source: Callable[[], Tensor] | None
+    ) -> None:
+        self._module, self._forward, self._source = module, forward, source
+        self._switches: Switches | None = None
         self._held: Tensor | None = None if source else states.detach()
         self._requires_grad, self._kind = states.requires_grad, states.device.type
         # Such as each row's adapter.
@@ -50,7 +54,13 @@ class Call:
         return output
 
     def _block(self, states: Tensor) -> Any:
-        return self._context.run(self._forward, states)
+        if self._switches is not None:
+            with self._switches.restored():
+                return self._context.run(self._forward, states)
+        output = self._context.run(self._forward, states)
+        # Afterwards, so that what a block sets up in its first call is not set up again.
+        self._switches = Switches(self._module)
+        return output
 
     def _input(self, is_last_use: bool) -> Tensor:
         states = self._source() if self._held is None and self._source else self._held
