@@ -12,6 +12,7 @@ from torch.testing import assert_close
 import tiny_alignment
 from curate.errors import SettingError
 from curate_train import (
+    DoraConfig,
     DyLoraConfig,
     GraphOptimizer,
     PeftModel,
@@ -101,6 +102,7 @@ def taught(**more):
         pytest.param(taught, "aot_eager", 1, 1e-4, id="distillation"),
         # The last batch has one row, which is a graph of its own.
         pytest.param(tuned(partial(llm, "bloom")), "eager", 2, 1e-4, id="padded"),
+        pytest.param(tuned(lambda: disturbed(PeftModel(llm(), DoraConfig()))), "aot_eager", 1, 1e-4, id="dora"),
         pytest.param(tuned(llm, quantization_aware="int8"), "aot_eager", 1, 1e-3, id="qat"),
         pytest.param(tuned(llm, precision="fp8"), "aot_eager", 1, 5e-2, id="fp8"),
     ],

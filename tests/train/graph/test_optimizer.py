@@ -1,3 +1,4 @@
+import copy
 from collections import namedtuple
 
 import pytest
@@ -85,6 +86,40 @@ def test_a_language_model_at_other_sizes(make):
         inferring = GraphOptimizer.optimize(model, "logits", inputs=example, loss=None)
         with model.disable_adapters():
             assert_close(inferring(**inputs)["logits"], model(**inputs).logits)
+
+
+class Tempered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.act, self.temperature, self.calls = nn.Linear(4, 1), nn.Tanh(), 1.0, 0
+
+    def forward(self, x, labels):
+        self.calls += 1
+        gap = self.act(self.layer(x)) / self.temperature - labels
+        return {"loss": gap.square().sum() if len(x) < 8 else gap.abs().sum()}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model, "temperature", 2.0),
+        lambda model: setattr(model.act, "__class__", nn.Sigmoid),
+        lambda model: setattr(model.act, "forward", torch.sin),
+        lambda model: model.layer.register_forward_hook(lambda _, __, output: -output),
+    ],
+)
+def test_it_follows_a_change_of_the_model(change):
+    optimized = GraphOptimizer.optimize(model := Tempered(), "loss", inputs=batch(5))
+    change(model)
+    found = optimized(**batch(5))
+    assert optimized.graph_for(**batch(5)) is optimized.graph_for(**batch(5))
+    assert_close(found, model(**batch(5)))
+
+
+def test_a_branch_on_a_size_gets_its_own_graph():
+    optimized = GraphOptimizer.optimize(model := Tempered(), "loss", inputs=batch(5))
+    for rows in (9, 5):
+        assert_close(optimized(**batch(rows)), copy.deepcopy(model)(**batch(rows)))
 
 
 class Reversed(torch.autograd.Function):

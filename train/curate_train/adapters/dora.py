@@ -109,6 +109,8 @@ class DoraLayer(LowRank):
 
     def _squares(self, base: nn.Module, weight: Tensor) -> Tensor:
         """‖w‖², which is kept for as long as the base layer has the same frozen weights."""
+        if torch.compiler.is_compiling():  # A graph cannot tell whether they are the same.
+            return cast(Tensor, vector_norm(weight, dim=1, dtype=torch.float32).square())
         own = [each for name, each in base.named_parameters() if name != "bias"]
         state = [(each.data_ptr(), each.dtype, each.is_inference() or each._version) for each in own]
         known, squares = self._base_squares

@@ -9,6 +9,7 @@ from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_flatten
 
 from curate.errors import SettingError
+from curate_train.forward.switches import is_plain
 from curate_train.graph import compiling
 from curate_train.graph.passes import remove_dead_code, remove_idle_operations
 from curate_train.models.parts import agree
@@ -75,16 +76,28 @@ class OptimizedGraph(nn.Module):
         self._graphs: dict[Hashable, fx.GraphModule] = {}
 
     def forward(self, **inputs: Any) -> dict[str, Tensor]:
-        found = self.graph_for(**inputs)(dict(sorted(inputs.items())))
+        graph, inputs = self.graph_for(**inputs), dict(sorted(inputs.items()))
+        try:
+            found = graph(inputs)
+        except AssertionError as error:
+            if not str(error).startswith("Guard failed"):
+                raise
+            # The model branched on a size, which the graph checks before it computes anything.
+            found = self._add(inputs, _sizes(inputs))(inputs)
         return {name: found[name] for name in self._outputs}
 
     def graph_for(self, **inputs: Any) -> fx.GraphModule:
         """The graph that such a call would run now."""
         inputs = dict(sorted(inputs.items()))
-        if (key := self._situation(inputs)) not in self._graphs:
-            with torch.inference_mode(False), torch.enable_grad():
-                self._graphs[key] = self._build(inputs)
-        return self._graphs[key]
+        key = self._situation(inputs)
+        return self._graphs.get((key, _sizes(inputs))) or self._graphs.get((key, None)) or self._add(inputs, None)
+
+    def _add(self, inputs: dict[str, Any], sizes: Hashable) -> fx.GraphModule:
+        with torch.inference_mode(False), torch.enable_grad():
+            graph = self._build(inputs)
+        # Taken afterwards, as a model may note its calls in attributes.
+        self._graphs[self._situation(inputs), sizes] = graph
+        return graph
 
     def _situation(self, inputs: dict[str, Any]) -> Hashable:
         values, structure = tree_flatten(inputs)
@@ -92,8 +105,7 @@ class OptimizedGraph(nn.Module):
         kinds = [
             (v.dtype, v.device, *(min(n, 2) for n in v.shape)) if isinstance(v, Tensor) else repr(v) for v in values
         ]
-        # `active` is a layer's adapter.
-        modes = [(id(each), each.training, str(vars(each).get("active"))) for each in self.model.modules()]
+        modes = map(_state_of, self.model.modules())
         held = [(id(t), t.dtype, t.device, t.requires_grad) for t in (*self.model.parameters(), *self.model.buffers())]
         casts = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
         return str(structure), *kinds, *modes, *held, *casts
@@ -154,6 +166,17 @@ class _Named(nn.Module):
         if not isinstance(named := output._asdict() if hasattr(output, "_asdict") else output, Mapping):
             raise SettingError(f"GraphOptimizer: the model must name its outputs, and gives a {type(output).__name__}.")
         return {name: value for name, value in named.items() if isinstance(value, Tensor)}
+
+
+def _sizes(inputs: dict[str, Any]) -> Hashable:
+    return tuple(value.shape for value in tree_flatten(inputs)[0] if isinstance(value, Tensor))
+
+
+def _state_of(module: nn.Module) -> object:
+    """What export fixes: its code, its hooks, and plain attributes such as its mode and its adapter."""
+    plain = [(name, value) for name, value in vars(module).items() if is_plain(value)]
+    hooks = *module._forward_pre_hooks, *module._forward_hooks
+    return module, type(module), vars(module).get("forward"), hooks, repr(plain)
 
 
 def _export(module: nn.Module, inputs: dict[str, Any]) -> fx.GraphModule:
