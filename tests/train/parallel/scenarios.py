@@ -96,6 +96,19 @@ def overflowing(settings):
     return {"figures": [each["loss"] for each in run.history], "weights": weights(model)}
 
 
+def sampling(settings):
+    """On the first process alone, as a callback that prints would."""
+
+    class Sample(Callback):
+        def on_step_end(self, run, record):
+            if ranks.is_first():
+                tokens.extend(run.model.generate(torch.tensor([[1, 2]]), max_new_tokens=2)[0].tolist())
+
+    tokens = []
+    found = tuned(llm(), settings, [Sample()])
+    return found | {"figures": [*found["figures"], *tokens]}
+
+
 def in_a_loop_of_ones_own(settings):
     """With torch's FSDP2 and an optimizer of DTensors, which are built anew and restored for the second step."""
     folder = ranks.on_first(tempfile.mkdtemp)
@@ -139,6 +152,7 @@ SCENARIOS = {
     "compiled": (BOTH, lambda s: compiled(llm(), s)),
     "compiled lora": (["fsdp"], lambda s: compiled(with_lora(llm()), s)),
     "overflow": (BOTH, overflowing),
+    "sampling": (["fsdp"], sampling),
     "own loop": (["fsdp"], in_a_loop_of_ones_own),
     "distillation": (["fsdp", "tensor"], taught),
     "twice": (["fsdp", "tensor"], twice),

@@ -21,6 +21,10 @@ FSDP, TENSOR = {"distribution": "fsdp"}, {"tensor_parallel": 2}
         (lambda: with_lora(llm()), TENSOR, "for full fine-tuning"),
         (lambda: llm("gpt2"), TENSOR, "no plan"),
         (lambda: llm("mixtral"), TENSOR, "no plan"),
+        # The first two would get half of their gradient, and the last has a row for each head.
+        (lambda: llm("apertus"), TENSOR, "leaves out model.layers.0.mlp.act_fn.alpha_p"),
+        (lambda: llm("phi", qk_layernorm=True), TENSOR, "leaves out .*q_layernorm"),
+        (lambda: llm("cohere", use_qk_norm=True), TENSOR, "leaves out .*q_norm"),
         (llm, {"tensor_parallel": 4}, "does not divide the num_key_value_heads"),
         (llm, TENSOR | {"precision": "fp8"}, "whole matrices"),
         (llm, TENSOR | {"quantization_aware": "int4"}, "whole row"),
@@ -32,3 +36,9 @@ def test_the_reason_is_given(make, settings, reason, monkeypatch):
     monkeypatch.setattr(ranks, "world_size", lambda *_: 2)
     with pytest.raises(SettingError, match=reason):
         check_spreadable(make(), SFTConfig(**settings))
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "phi3", "phi", "gemma3_text", "olmo2", "gpt_neox", "cohere"])
+def test_a_plan_that_names_every_weight_is_accepted(kind, monkeypatch):
+    monkeypatch.setattr(ranks, "world_size", lambda *_: 2)
+    check_spreadable(llm(kind), SFTConfig(**TENSOR))

@@ -118,6 +118,8 @@ class _Cutter:
         root = self._transformer.base_model if self._is_adapted else self._model
         own = set() if self._is_adapted else self._chosen(root)
         self._shard(root, own, is_root=True)
+        # With this mark, transformers' `generate` waits for every process, while those wait in the lockstep.
+        vars(self._transformer).pop("_is_fsdp_managed_module", None)
         return Lockstep(self._model, root, [*self._blocks], autocast, has_gradients=self._cuts_trained)
 
     def _chosen(self, module: nn.Module) -> set[nn.Parameter]:

@@ -32,6 +32,11 @@ def styles_in(transformer: Any, size: int) -> dict[nn.Module, str]:
             f"tensor_parallel: transformers has no plan that cuts {name} by the rows and columns of plain linear "
             "layers. Use distribution='fsdp' alone."
         )
+    if (path := _unplanned(transformer, styles)) is not None:
+        raise SettingError(
+            f"tensor_parallel: transformers' plan for {name} leaves out {path}, which lies between layers that it "
+            "cuts, and would get a wrong gradient. Use distribution='fsdp' alone."
+        )
     counts = {key: getattr(config, key, None) for key in ("num_attention_heads", "num_key_value_heads")}
     layers: Any = ((module, style) for module, style in styles.items() if style != BY_HEADS)
     widths = [("width of a layer", layer.weight.shape[style in _ROWS]) for layer, style in layers]
@@ -39,6 +44,17 @@ def styles_in(transformer: Any, size: int) -> dict[nn.Module, str]:
         if count and count % size:
             raise SettingError(f"tensor_parallel={size} does not divide the {what} of {name}, which is {count}.")
     return styles
+
+
+def _unplanned(transformer: Any, styles: dict[nn.Module, str]) -> str | None:
+    """A weight beside a layer whose output stays cut. Only a plan can say whether it sees all of that, or a part."""
+    planned = {weight for module in styles for weight in module.parameters()}
+    for path, module in transformer.named_modules():
+        if any(styles.get(child) == "colwise" for child in module.children()):
+            for name, weight in module.named_parameters(path):
+                if weight not in planned:
+                    return str(name)
+    return None
 
 
 def cut(layer: nn.Module, style: str, mesh: Any) -> None:
