@@ -1,10 +1,13 @@
 """What cannot be spread is refused, with its reason, before any process waits for another."""
 
 import pytest
-from torch import nn
+from torch import distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 from curate.errors import SettingError
-from curate_train import PeftModel, QLoraConfig, SFTConfig
+from curate_train import PeftModel, QLoraConfig, SFTConfig, save_model
+from curate_train.cli.launch import joined
 from curate_train.loop import ranks
 from curate_train.parallel.spreading import check_spreadable
 from tiny_llms import llm, with_lora
@@ -36,6 +39,23 @@ def test_the_reason_is_given(make, settings, reason, monkeypatch):
     monkeypatch.setattr(ranks, "world_size", lambda *_: 2)
     with pytest.raises(SettingError, match=reason):
         check_spreadable(make(), SFTConfig(**settings))
+
+
+def test_one_gpu_is_not_for_all_processes(monkeypatch):
+    for name, value in {"RANK": "1", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(SettingError, match="every process on one GPU"), joined("cuda:0"):
+        pass
+
+
+def test_shards_are_not_saved_as_a_model(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        with pytest.raises(SettingError, match="after train"):
+            save_model(fully_shard(llm(), mesh=init_device_mesh("cpu", (1,))), tmp_path / "model")
+    finally:
+        distributed.destroy_process_group()
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "phi3", "phi", "gemma3_text", "olmo2", "gpt_neox", "cohere"])

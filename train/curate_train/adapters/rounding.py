@@ -76,7 +76,7 @@ class _MergedLayer(AdaptedLayer):
     """Its base layer's weight has the adapter in it."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if route.get() is not None:
+        if not (self._is_compiled and torch.compiler.is_compiling()) and route.get() is not None:
             raise SettingError("adapter_names cannot be used within fake_quantized: all rows share the rounded weight.")
         output: Tensor = self.base_layer(x)
         return output

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import torch
 from torch import distributed
 
+from curate.errors import SettingError
 from curate_train.loop import ranks
 from curate_train.precision.policy import choose_device
 
@@ -18,6 +19,8 @@ def joined(device_name: str) -> Iterator[None]:
     if "RANK" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1" or distributed.is_initialized():
         yield
         return
+    if device_name.startswith("cuda:") and os.environ.get("LOCAL_WORLD_SIZE", "1") != "1":
+        raise SettingError(f"--device {device_name} would put every process on one GPU. Use --device cuda.")
     device = choose_device(device_name, int(os.environ.get("LOCAL_RANK", 0)))
     if device.type == "cuda":
         torch.cuda.set_device(device)

@@ -20,6 +20,7 @@ from curate_train.models.parts import transformer_of
 from curate_train.models.processor import load_processor, reads_images
 from curate_train.models.quantized import quantized_layers
 from curate_train.models.tokenizer import adopt_template, load_tokenizer, save_tokenizer, source_of
+from curate_train.parallel.shards import is_spread
 from curate_train.precision.deployment import deployed_format
 from curate_train.precision.policy import choose_device, has_bf16
 
@@ -163,6 +164,8 @@ def save_model(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     if hasattr(model, "peft_config"):
         raise SettingError("This model has adapters. Pass model.merge_and_unload(), or save the adapters alone.")
     transformer, folder = transformer_of(model), Path(folder).expanduser()
+    if any(map(is_spread, transformer.parameters())):
+        raise SettingError("This model is spread over several processes. Save it after train() has returned.")
     if folder.is_file():
         raise SettingError(f"{folder} is a file. A model is saved as a folder.")
     if (folder / files.CONFIG).exists():
