@@ -184,7 +184,7 @@ def test_an_adapter_for_a_twin_of_the_model_is_refused_unless_asked_for():
 @pytest.mark.parametrize("config", [replace(MIXABLE["vera"], projection_rank=256), MIXABLE["loha"], MIXABLE["lora"]])
 def test_a_served_adapter_takes_little_more_memory_than_the_cache_counts(config):
     def stored_bytes():
-        storages = (each.untyped_storage() for each in gc.get_objects() if type(each) in kinds)
+        storages = (each.untyped_storage() for each in gc.get_objects() if type(each) in kinds and not each.is_sparse)
         return sum({each.data_ptr(): each.nbytes() for each in storages}.values())
 
     kinds, cache = (torch.Tensor, torch.nn.Parameter), cache_of({"a": tuned(llm(), config)})

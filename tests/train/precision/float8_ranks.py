@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -25,7 +26,9 @@ def outcome(adapted=False, callbacks=(), eval_data=None, **settings):
     """Three steps. The last has one row, so that a second rank has none."""
     model, scales = with_lora(llm()) if adapted else llm(), Scales()
     usual = {"precision": "fp8", "batch_size": 8, "learning_rate": 0.1}
-    sft(model, [scales, *callbacks], torch.optim.SGD, **usual | settings).train(counting(17), eval_data)
+    # FP32 around the products on every machine: BF16's rounding depends on how a step is cut.
+    with mock.patch("curate_train.precision.policy.has_bf16", return_value=False):
+        sft(model, [scales, *callbacks], torch.optim.SGD, **usual | settings).train(counting(17), eval_data)
     return {"weights": weights(model), "scales": scales.steps[-1]}
 
 
