@@ -3,7 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 OUT ?= out/demo
 BIN := $(VENV)/bin
-# Python compiles what is imported, which is a small part of what is installed.
+# Python compiles only what is imported, a small part of what is installed, and must be let to keep the result.
+unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 # A peer in the tests. It comes without its dependencies, which the test extra already has.
 TRL := trl==1.20.*
