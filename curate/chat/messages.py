@@ -23,7 +23,7 @@ _SPELLINGS = {
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
 _PART_KEYS = frozenset({"type", "text", "refusal", "annotations", "cache_control", "image_url", "image", "url", "path"})
-_ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings}
+SPEAKERS = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings}
 
 
 class Unusable(Exception):
@@ -95,7 +95,7 @@ def read_messages(value: Any, images: list[str]) -> list[Message]:
     if is_transcript(value):
         pieces = _SPEAKER.split(value)
         turns = zip(pieces[1::2], pieces[2::2], strict=True)
-        return [{"role": _ROLES[speaker.lower()], "content": text} for speaker, text in turns]
+        return [{"role": SPEAKERS[speaker.lower()], "content": text} for speaker, text in turns]
     value = parsed(value, "the conversation")
     return [_message(item, images) for item in (value if isinstance(value, list) else [value])]
 
@@ -108,7 +108,7 @@ def _message(item: Any, images: list[str]) -> Message:
     speaker = first(item, "role", "from") if isinstance(item, dict) else None
     if not isinstance(speaker, str):
         raise Unusable("malformed", f"expected a message with a role, found {quoted(item)}")
-    role = _ROLES.get(clean(speaker))
+    role = SPEAKERS.get(clean(speaker))
     if role is None:
         raise Unusable("unknown_role", f"{quoted(speaker)} is not a system, user, assistant or tool role")
     content, calls = first(item, "content", "value", "text", "refusal"), item.get("tool_calls") or None

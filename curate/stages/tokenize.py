@@ -1,6 +1,6 @@
 """Token ids and loss masks for every kind of row."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -14,6 +14,7 @@ from curate.buffers import list_parts, lists, offsets_of, to_arrow, to_numpy
 from curate.chat.columns import take
 from curate.chat.drops import Drops
 from curate.chat.names import MESSAGE_COLUMNS
+from curate.chat.plain import byte_lengths
 from curate.errors import SchemaError, SettingError
 from curate.ledger import Ledger, origin_of
 from curate.schema import (
@@ -34,9 +35,11 @@ from curate.tokens.chat_encoder import ChatEncoder
 from curate.tokens.chat_rows import KINDS, ChatRows, kind_of
 from curate.tokens.documents import encode_documents
 from curate.tokens.template import FAMILIES, ChatTemplate, as_template
+from curate.tokens.usual_rows import UsualRows, usual_kinds
 from curate.values import concat, to_rows, to_values
 
 _OUTPUTS = ("input_ids", "loss_mask", "prompt_ids", "chosen_ids", "rejected_ids", "completion_ids")
+Part = tuple[NDArray[np.int64], pa.RecordBatch]  # Rows of a batch, and their token columns.
 _REPLIES = ("chosen", "rejected", "completion")
 
 
@@ -119,18 +122,18 @@ class Tokenize(Stage):
 
     def process(self, batch: pa.RecordBatch, ledger: Ledger) -> pa.RecordBatch:
         batch = batch.drop_columns([name for name in (*_OUTPUTS, TEACHER_TARGETS) if name in batch.schema.names])
-        names = [] if self.column else _message_columns(batch.schema)
-        wanted = [name for name in (*MESSAGE_COLUMNS, "tools") if name in batch.schema.names]
-        rows = to_rows(batch.select(wanted)) if names else []
-        chats = {place: row for place, row in enumerate(rows) if kind_of(row)}
-        if not set(wanted).isdisjoint(_REPLIES):
-            _check_formatted(batch, chats)
-        parts = [self._chats(batch, chats, ledger)] if chats else []
-        if len(chats) < len(batch):
-            parts.append(self._documents(batch, np.delete(np.arange(len(batch)), list(chats)), ledger))
-        places = np.concatenate([places for places, _ in parts])
-        if not len(places):
+        parts, left = [], np.ones(len(batch), bool)
+        if not self.column and _message_columns(batch.schema):
+            parts = [*self._usual_chats(batch, left, ledger), *self._other_chats(batch, left, ledger)]
+            if parts and "images" in batch.schema.names:
+                images = take(batch.select(["images"]), np.concatenate([places for places, _ in parts])).column(0)
+                ledger.count("images not tokenised", sum(map(bool, to_values(images))))
+        if left.any():
+            parts.append(self._documents(batch, np.flatnonzero(left), ledger))
+        parts = [(places, columns) for places, columns in parts if len(places)]
+        if not parts:
             return batch[:0]
+        places = np.concatenate([places for places, _ in parts])
         tokens = concat([columns for _, columns in parts])
         if len(parts) > 1:
             tokens, places = take(tokens, np.argsort(places)), np.sort(places)
@@ -147,15 +150,28 @@ class Tokenize(Stage):
     def _measure(self, lengths: NDArray[Any], ledger: Ledger) -> None:
         ledger.measure("token_count", lengths, high=self.max_length, reason="too_long" if self.max_length else None)
 
-    def _chats(
-        self, batch: pa.RecordBatch, rows: dict[int, dict[str, Any]], ledger: Ledger
-    ) -> tuple[NDArray[np.int64], pa.RecordBatch]:
+    def _usual_chats(self, batch: pa.RecordBatch, left: NDArray[np.bool_], ledger: Ledger) -> Iterator[Part]:
+        """The rows that it deals with are taken out of `left`."""
+        for kind, rows, turns in usual_kinds(batch):
+            maker = UsualRows(self._chat.columns, self.max_length, self.overflow == "truncate", ledger)
+            done, kept, columns = maker.tokenize(batch, kind, rows, turns)
+            left &= ~done
+            yield np.flatnonzero(kept), pa.RecordBatch.from_pydict(columns)
+
+    def _other_chats(self, batch: pa.RecordBatch, left: NDArray[np.bool_], ledger: Ledger) -> Iterator[Part]:
+        """Likewise, one by one."""
+        wanted = batch.select([name for name in (*MESSAGE_COLUMNS, "tools") if name in batch.schema.names])
+        numbers = np.flatnonzero(left & np.any([to_numpy(column.is_valid()) for column in wanted.columns], axis=0))
+        rows = {n: row for n, row in zip(numbers.tolist(), to_rows(take(wanted, numbers)), strict=True) if kind_of(row)}
+        if not rows:
+            return
+        if not set(wanted.schema.names).isdisjoint(_REPLIES):
+            _check_formatted(batch, rows)
+        left[list(rows)] = False
         drops = Drops(batch)
         results = ChatRows(self._chat, self.max_length, self.overflow == "truncate", ledger).tokenize(rows, drops)
         drops.record(ledger)
-        places, columns = np.array(list(results), np.int64), {}
-        if "images" in batch.schema.names:
-            ledger.count("images not tokenised", sum(map(bool, to_values(take(batch, places).column("images")))))
+        columns = {}
         for name in _OUTPUTS:
             if present := [result[name] for result in results.values() if name in result]:
                 column = lists(np.concatenate(present), offsets_of(np.array(list(map(len, present)))))
@@ -163,22 +179,16 @@ class Tokenize(Stage):
                     has = np.array([name in result for result in results.values()])
                     column = column.take(pa.array(np.cumsum(has) - 1, mask=~has))
                 columns[name] = column
-        return places, pa.RecordBatch.from_pydict(columns)
+        yield np.array(list(results), np.int64), pa.RecordBatch.from_pydict(columns)
 
-    def _documents(
-        self, batch: pa.RecordBatch, places: NDArray[np.int64], ledger: Ledger
-    ) -> tuple[NDArray[np.int64], pa.RecordBatch]:
+    def _documents(self, batch: pa.RecordBatch, places: NDArray[np.int64], ledger: Ledger) -> Part:
         name = self.column or "text"
-        column = batch.column(name).take(to_arrow(places)) if name in batch.schema.names else pa.nulls(len(places))
-        texts = to_values(column)
-        for place, text in zip(places.tolist(), texts, strict=True):
-            if not isinstance(text, str | None):
-                raise SchemaError(f"{origin_of(batch, place)}: Tokenize needs text in {name!r}, not {text!r:.60}.")
+        texts = _texts(batch if len(places) == len(batch) else take(batch, places), name)
         notes = batch.schema.field(name).metadata if name in batch.schema.names else None
         rendered = RENDERED.items() <= (notes or {}).items()
-        ids = encode_documents(self._tokenizer, [text or "" for text in texts], rendered)
+        ids = encode_documents(self._tokenizer, texts, rendered)
         lengths = to_numpy(ids.value_lengths())
-        empty = np.array([not text for text in texts]) | (lengths < 2)
+        empty = (byte_lengths(texts) == 0) | (lengths < 2)
         long = ~empty & (lengths > (self.max_length or np.inf))
         ledger.record(batch, places[empty], "no_targets", problem="the row has neither text nor messages")
         if self.overflow == "truncate":
@@ -192,6 +202,17 @@ class Tokenize(Stage):
         values, offsets = list_parts(ids)
         mask = lists(np.ones(len(values), bool), offsets)
         return places[keep], pa.RecordBatch.from_pydict({"input_ids": ids, "loss_mask": mask})
+
+
+def _texts(batch: pa.RecordBatch, name: str) -> pa.Array:
+    column = batch.column(name) if name in batch.schema.names else pa.nulls(len(batch))
+    if is_text(column.type):
+        return (column.fill_null("") if column.null_count else column).cast(pa.string())
+    texts = to_values(column)
+    for place, text in enumerate(texts):
+        if not isinstance(text, str | None):
+            raise SchemaError(f"{origin_of(batch, place)}: Tokenize needs text in {name!r}, not {text!r:.60}.")
+    return to_arrow([text or "" for text in texts])
 
 
 def _check_formatted(batch: pa.RecordBatch, chats: dict[int, dict[str, Any]]) -> None:

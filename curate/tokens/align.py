@@ -1,12 +1,15 @@
 """From places in a text to places in its ids, without offsets, which tokenizers 1.0 does not give."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from curate.buffers import string_parts, to_arrow
 from curate.tokens.encoder import Encoder, Ids
+from curate_kernels.cpu.spelling import token_starts
 
 Span = tuple[int, int]
 
@@ -17,24 +20,31 @@ def shared_length(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
     return int(differences[0]) if len(differences) else most
 
 
+def spans_by_spelling(
+    encoder: Encoder, texts: pa.Array, ids: Ids, spans: NDArray[np.int64]
+) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    """For each span of bytes in all the texts, the tokens that hold any of it; and the rows for which that is sure."""
+    starts, fits = token_starts(*string_parts(texts), *ids, *string_parts(encoder.spellings), encoder.is_added)
+    found = starts.searchsorted(spans)
+    found[:, 0] -= starts[found[:, 0]] > spans[:, 0]
+    return found, fits
+
+
 def token_spans(encoder: Encoder, texts: list[str], ids: Ids, spans: Sequence[Sequence[Span]]) -> list[list[Span]]:
     """For each span of characters, the tokens that hold any of it."""
-    spelled, places = string_parts(encoder.spellings.take(to_arrow(ids.values)))
-    bounds = ids.offsets.tolist()
-    results = []
-    for row, text in enumerate(texts):
-        edges = places[bounds[row] : bounds[row + 1] + 1]
-        data = text.encode()
-        # SentencePiece puts a space before the text.
-        lead = int(edges[-1] - edges[0]) - len(data)
-        if lead in (0, 1) and spelled[edges[0] + lead : edges[-1]].tobytes() == data:
-            cuts = [cut for span in spans[row] for cut in span]
-            at = np.array(cuts if len(data) == len(text) else [len(text[:cut].encode()) for cut in cuts], np.int64)
-            at += edges[0] + lead
-            starts, ends = edges.searchsorted(at[::2], "right") - 1, edges.searchsorted(at[1::2], "left")
-            results.append(list(zip(starts.tolist(), ends.tolist(), strict=True)))
-        else:
-            results.append(_by_prefixes(encoder, text, ids.row(row), spans[row]))
+    column = to_arrow(texts)
+    cuts = [
+        start + (cut if text.isascii() else len(text[:cut].encode()))
+        for text, start, own in zip(texts, string_parts(column)[1].tolist(), spans, strict=False)
+        for span in own
+        for cut in span
+    ]
+    found, fits = spans_by_spelling(encoder, column, ids, np.array(cuts, np.int64).reshape(-1, 2))
+    counts = list(map(len, spans))
+    pairs = map(tuple, (found - np.repeat(ids.offsets[:-1], counts)[:, None]).tolist())
+    results = [list(islice(pairs, count)) for count in counts]
+    for row in np.flatnonzero(~fits).tolist():
+        results[row] = _by_prefixes(encoder, texts[row], ids.row(row), spans[row])
     return results
 
 

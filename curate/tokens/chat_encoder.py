@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from curate.chat.messages import Message, Unusable
 from curate.errors import SettingError
 from curate.tokens.align import Span, token_spans
+from curate.tokens.chat_columns import ChatColumns
 from curate.tokens.quoting import NONCE, any_of
 from curate.tokens.renderer import Tools
 from curate.tokens.template import ChatTemplate
@@ -40,6 +41,7 @@ class ChatEncoder:
         self._controls = sorted(tokenizer.special | self._delimiters())
         self._numbers = {token: number for number, token in enumerate(self._controls)}
         self._control = re.compile(any_of(self._controls))
+        self.columns = ChatColumns(tokenizer.encoder, self._renderer, self._controls)
 
     def _delimiters(self) -> set[str]:
         """Added tokens that mark turns. Some tokenizers, such as DeepSeek's, do not call them special."""

@@ -8,7 +8,7 @@ from curate.errors import SettingError
 from curate.tokens.tokenizer import Tokenizer
 
 
-def encode_documents(tokenizer: Tokenizer, texts: list[str], rendered: bool) -> pa.Array:
+def encode_documents(tokenizer: Tokenizer, texts: pa.Array, rendered: bool) -> pa.Array:
     """Each starts as the tokenizer starts a text, and ends with one EOS. What a template rendered is already whole."""
     if rendered:
         return lists(*tokenizer.encoder.encode(texts))

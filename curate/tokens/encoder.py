@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
@@ -10,13 +11,15 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from curate.buffers import offsets_of, strings, to_arrow
+from curate.buffers import offsets_of, runs, strings, to_arrow, to_numpy
 from curate.errors import InputError
 from curate.io.origins import grouped
-from curate.tokens.words import WordCache, splits_at_spaces
+from curate.tokens.automaton import Unsupported
+from curate.tokens.compiled import BYTE_ALPHABET, BYTE_TOKENS, CompiledEncoder
 
 # Before 1.0, the library holds over 100 bytes for each token that it is given at once, and more for each text.
 _RUN_CHARACTERS = 1 << 18
+_TRIAL = ("It's 12345.6, and THEY'LL say so.\r\n\n", "  def f(x):\n\treturn x_1  + 2 ", " Größe, 中文。", "")
 
 
 class Ids(NamedTuple):
@@ -27,6 +30,15 @@ class Ids(NamedTuple):
 
     def row(self, number: int) -> NDArray[np.int32]:
         return self.values[self.offsets[number] : self.offsets[number + 1]]
+
+    def cut(self, starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> "Ids":
+        """A row for each of these runs of the values."""
+        return Ids(to_numpy(runs(to_arrow(self.values), starts, lengths)), offsets_of(lengths))
+
+    def replaced(self, rows: NDArray[np.int64], others: "Ids") -> "Ids":
+        starts, lengths = self.offsets[:-1].copy(), np.diff(self.offsets)
+        starts[rows], lengths[rows] = len(self.values) + others.offsets[:-1], np.diff(others.offsets)
+        return self._replace(values=np.concatenate([self.values, others.values])).cut(starts, lengths)
 
     @classmethod
     def of(cls, rows: Sequence[NDArray[Any]]) -> "Ids":
@@ -41,28 +53,47 @@ class Encoder:
         self.spec = spec
         try:
             loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(spec))
-            self._compiled = hasattr(loaded, "compile")
-            self.backend = loaded.compile() if self._compiled else loaded
+            self._is_fast = hasattr(loaded, "compile")
+            self.backend = loaded.compile() if self._is_fast else loaded
         except Exception as error:
             raise InputError(f"{name}: tokenizers {tokenizers.__version__} cannot load it: {error}") from error
-        # Before 1.0 the library is so slow on running text that encoding each distinct word once pays.
-        self._words = WordCache(self._lists) if not self._compiled and splits_at_spaces(spec) else None
 
-    def encode(self, texts: list[str]) -> Ids:
+    @cached_property
+    def _kernels(self) -> CompiledEncoder | None:
+        """For the library before 1.0, which is slow. They are used only if they agree with it on a trial."""
+        if self._is_fast:
+            return None
+        added = [token["content"] for token in self.spec["added_tokens"][-2:]]
+        texts = [*_TRIAL, *(f"{token}{text}{token}{text}" for token in added for text in _TRIAL)]
+        try:
+            kernels = CompiledEncoder(self.backend, self.spec["model"])
+            found = self._completed(to_arrow(texts), *kernels.encode(to_arrow(texts)))
+        except Unsupported:
+            return None
+        return kernels if all(map(np.array_equal, found, self._by_library(texts))) else None
+
+    def encode(self, texts: list[str] | pa.Array) -> Ids:
         """No special tokens are added, and those in the texts become their ids."""
-        if self._words is not None:
-            return Ids(*self._words.encode(to_arrow(texts)))
-        if self._compiled:
+        if self._kernels is not None:
+            with suppress(Unsupported):
+                return self._completed(column := to_arrow(texts), *self._kernels.encode(column))
+        return self._by_library(texts if isinstance(texts, list) else texts.to_pylist())
+
+    def _completed(
+        self, texts: pa.Array, values: NDArray[np.int32], offsets: NDArray[np.int64], left: NDArray[np.int64]
+    ) -> Ids:
+        ids = Ids(values, offsets)
+        return ids.replaced(left, self._by_library(texts.take(to_arrow(left)).to_pylist())) if len(left) else ids
+
+    def _by_library(self, texts: list[str]) -> Ids:
+        if self._is_fast:
             encodings = self.backend.encode_batch(texts, add_special_tokens=False)
             return Ids.of([np.from_dlpack(encoding.ids_dlpack) for encoding in encodings])
-        rows = self._lists(texts)
+        encode = self.backend.encode_batch_fast
+        groups = grouped(texts, lambda text: len(text) + 20, _RUN_CHARACTERS)
+        rows = [encoding.ids for group in groups for encoding in encode(group, add_special_tokens=False)]
         lengths = np.fromiter(map(len, rows), np.int64, len(rows))
         return Ids(np.fromiter(chain.from_iterable(rows), np.int32), offsets_of(lengths))
-
-    def _lists(self, texts: list[str]) -> list[list[int]]:
-        encode = self.backend.encode_batch_fast
-        runs = grouped(texts, lambda text: len(text) + 20, _RUN_CHARACTERS)
-        return [encoding.ids for run in runs for encoding in encode(run, add_special_tokens=False)]
 
     @cached_property
     def vocabulary(self) -> dict[str, int]:
@@ -71,6 +102,10 @@ class Encoder:
     @cached_property
     def size(self) -> int:
         return max(self.vocabulary.values(), default=-1) + 1
+
+    @cached_property
+    def is_added(self) -> NDArray[np.bool_]:
+        return np.isin(np.arange(self.size), [self.vocabulary[token["content"]] for token in self.spec["added_tokens"]])
 
     @cached_property
     def spellings(self) -> pa.Array:
@@ -82,13 +117,8 @@ class Encoder:
             if token in added:
                 spelled[number] = token.encode()
             elif byte_level:
-                spelled[number] = token.translate(_BYTE_ALPHABET).encode("latin-1", "replace")
+                spelled[number] = token.translate(BYTE_ALPHABET).encode("latin-1", "replace")
             else:
-                spelled[number] = _BYTE_TOKENS.get(token) or token.replace("▁", " ").encode()
+                spelled[number] = BYTE_TOKENS.get(token) or token.replace("▁", " ").encode()
         lengths = np.fromiter(map(len, spelled), np.int64, len(spelled))
         return strings(np.frombuffer(b"".join(spelled), np.uint8), offsets_of(lengths))
-
-
-# Byte-level vocabularies write the bytes that do not print as the characters from U+0100 on.
-_BYTE_ALPHABET = {256 + place: byte for place, byte in enumerate([*range(33), *range(127, 161), 173])}
-_BYTE_TOKENS = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}

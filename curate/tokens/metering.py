@@ -16,41 +16,41 @@ BUDGET = "the budget"  # Not a name that a template can write.
 _FREE = frozenset({"length", "count", "first", "last", "default", "d"})
 
 
-def _through(name: str, first: nodes.Expr, *others: nodes.Expr) -> nodes.Filter:
+def through(name: str, first: nodes.Expr, *others: nodes.Expr) -> nodes.Filter:
     return nodes.Filter(first, name, list(others), [], None, None, lineno=first.lineno)
 
 
 class Meter(NodeTransformer):
     def visit_Output(self, node: nodes.Output) -> nodes.Node:
         parts = [self.visit(part) for part in node.nodes]
-        return nodes.Output([_through("_text", *parts)] if parts else [], lineno=node.lineno)
+        return nodes.Output([through("_text", *parts)] if parts else [], lineno=node.lineno)
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
-        return _through("_text", *map(self.visit, node.nodes))
+        return through("_text", *map(self.visit, node.nodes))
 
     def visit_Add(self, node: nodes.Expr) -> nodes.Node:
         terms = []
         while isinstance(node, nodes.Add):  # One call for the whole chain.
             terms.append(node.right)
             node = node.left
-        return _through("_sum", *map(self.visit, [node, *reversed(terms)]))
+        return through("_sum", *map(self.visit, [node, *reversed(terms)]))
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)
         always_prints = any(isinstance(step, nodes.Output) and step.nodes for step in node.body)
         if not always_prints or node.find(nodes.Continue):  # Printing looks at the clock anyway.
-            tick = _through("_made", nodes.Const("", lineno=node.lineno))
+            tick = through("_made", nodes.Const("", lineno=node.lineno))
             node.body.insert(0, nodes.ExprStmt(tick, lineno=node.lineno))
-        node.test = node.test and _through("_made", node.test)  # type: ignore[arg-type]
+        node.test = node.test and through("_made", node.test)  # type: ignore[arg-type]
         return node
 
     def visit_Getitem(self, node: nodes.Getitem) -> nodes.Node:
         self.generic_visit(node)
-        return _through("_sliced", node) if isinstance(node.arg, nodes.Slice) else node
+        return through("_sliced", node) if isinstance(node.arg, nodes.Slice) else node
 
     def _literal(self, node: nodes.Expr) -> nodes.Node:
         self.generic_visit(node)
-        return _through("_made", node) if getattr(node, "ctx", "load") == "load" else node
+        return through("_made", node) if getattr(node, "ctx", "load") == "load" else node
 
     visit_List = visit_Tuple = visit_Dict = visit_Sub = _literal
 

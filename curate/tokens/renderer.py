@@ -34,7 +34,7 @@ def example_result(content: str) -> Message:
 class Renderer:
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
         self._render = compile_template(source)
-        self.variables = {"documents": None, **variables}
+        self.source, self.variables = source, {"documents": None, **variables}
 
     def __call__(self, messages: Sequence[Message], tools: Tools = None, prompt: bool = False) -> str:
         """With `prompt`, the text ends with the cue for the assistant's next turn."""

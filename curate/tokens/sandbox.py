@@ -89,15 +89,24 @@ def _tojson(
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
+def equipped(sandbox: ImmutableSandboxedEnvironment) -> ImmutableSandboxedEnvironment:
+    """With the syntax, filters and functions that transformers gives to templates."""
+    sandbox.trim_blocks = sandbox.lstrip_blocks = True
+    sandbox.add_extension(_Generation)
+    sandbox.add_extension(loopcontrols)
+    sandbox.filters = {name: function for name, function in sandbox.filters.items() if name not in _UNWANTED}
+    sandbox.filters["tojson"] = _tojson
+    sandbox.globals |= {"raise_exception": _raise_exception, "range": _range, "namespace": _Namespace}
+    del sandbox.globals["lipsum"]
+    return sandbox
+
+
 @lru_cache(maxsize=32)
 def compile_template(source: str) -> Callable[[dict[str, Any]], str]:
     if len(source) > _LONGEST_SOURCE:
         exceeded(f"is over {_LONGEST_SOURCE:,} characters long")
-    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
-    filters = {name: function for name, function in sandbox.filters.items() if name not in _UNWANTED}
-    sandbox.filters = metered_filters(filters | {"tojson": _tojson})
-    sandbox.globals |= {"raise_exception": _raise_exception, "range": _range, "namespace": _Namespace}
-    del sandbox.globals["lipsum"]
+    sandbox = equipped(_Sandbox())
+    sandbox.filters = metered_filters(sandbox.filters)
     try:
         template: Template = sandbox.from_string(Meter().visit(sandbox.parse(source)).set_environment(sandbox))
     except (RecursionError, SyntaxError, MemoryError, ValueError):  # From Python's own compiler.

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from curate.buffers import to_arrow
 from curate.errors import InputError, SettingError
 from curate.tokens.config import apply_config, named_tokens, read_config, template_source
 from curate.tokens.encoder import Encoder, Ids
@@ -126,24 +127,22 @@ class Tokenizer:
         table[[self.encoder.vocabulary[token] for token in self.special]] = True
         return table
 
-    def encode_plain(self, texts: list[str]) -> Ids:
-        """Nothing is added, and special tokens in the texts stay text."""
+    def encode_plain(self, texts: pa.Array) -> Ids:
+        """Nothing is added, and special tokens in the texts stay text. A null has no ids."""
+        texts = texts.fill_null("") if texts.null_count else texts
         ids = self.encoder.encode(texts)
         quoting = np.unique(np.searchsorted(ids.offsets, np.flatnonzero(self._is_special[ids.values]), "right") - 1)
         # An unknown character gives a special id too.
-        again = [row for row in quoting.tolist() if any(token in texts[row] for token in self.special)]
-        if not again:
+        suspects = texts.take(to_arrow(quoting)).to_pylist()
+        again = quoting[np.array([any(token in text for token in self.special) for text in suspects], bool)]
+        if not len(again):
             return ids
         twin = self.twin(self.special)
-        plain = twin.original(twin.encoder.encode([texts[row] for row in again]))
-        rows = [ids.row(row) for row in range(len(texts))]
-        for place, row in enumerate(again):
-            rows[row] = plain.row(place)
-        return Ids.of(rows)
+        return ids.replaced(again, twin.original(twin.encoder.encode(texts.take(to_arrow(again)))))
 
     def count(self, texts: pa.Array) -> NDArray[np.int64]:
         """The number of tokens in each plain text, with no special tokens. A null counts 0."""
-        return np.diff(self.encode_plain([text or "" for text in texts.to_pylist()]).offsets)
+        return np.diff(self.encode_plain(texts.cast(pa.string())).offsets)
 
     def facts(self) -> dict[str, Any]:
         """`vocabulary_sha256` hashes `json.dumps(sorted(get_vocab().items()))`, so any library can compare it."""

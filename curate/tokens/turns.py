@@ -92,6 +92,8 @@ def _unmarked(text: str) -> tuple[str, dict[int, int]]:
 
 
 class TurnFinder:
+    own_words = frozenset({_STEM})
+
     def __init__(self, render: Renderer) -> None:
         self._render = render
         self._openings: dict[str, _Opening | None] = {}
@@ -121,6 +123,12 @@ class TurnFinder:
             end = self._end(text, floor, limit, "tool_calls" in message, following)
             spans[place] = start, end
         return text, spans
+
+    @cached_property
+    def ambiguous_openings(self) -> set[str]:
+        """A reply that starts with one of these may repeat the end of the generation prompt, which moves its start."""
+        opening = self._opening("user")
+        return set(opening.prompted[len(opening.certain) :].lstrip()[:1] if opening else "")
 
     def _locate(self, messages: Sequence[Message], tools: Tools, text: str) -> dict[int, int]:
         numbers = {2 * n for n, message in enumerate(messages) if message["content"] or message["role"] == "tool"}

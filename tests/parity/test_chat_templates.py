@@ -14,6 +14,7 @@ import curate
 from curate import ChatTemplate, InstructionDataFormatter, Ledger, Pipeline, Tokenize, read
 from curate.tokens import load_tokenizer
 from curate.values import to_batch, to_rows
+from two_ways import chats, share_at_once
 
 transformers = pytest.importorskip("transformers")
 if (TRL := find_spec("trl")) is None:
@@ -216,3 +217,14 @@ def test_documents_and_masks_with_other_tokenizers(hub_model, name):
     (row,) = Tokenize(ours, chat_template="mistral")([{"messages": [Q1, assistant("One"), Q2, assistant("Two")]}])
     learnt = where(theirs, row["input_ids"], row["loss_mask"])
     assert learnt.replace(" ", "") == f"One{theirs.eos_token}Two{theirs.eos_token}"
+
+
+@pytest.mark.slow
+def test_rows_done_at_once_equal_those_done_one_by_one():
+    shares = {}
+    for name in NAMES:
+        source = (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(SAMPLE, bos_token="<bos>", eos_token="<eos>")
+        tokenizer.add_tokens(sorted(set(TAG.findall(source))), special_tokens=True)
+        shares[name] = share_at_once(Tokenize(tokenizer, chat_template=source), chats(120))
+    assert not [name for name, share in shares.items() if share < 0.4]

@@ -29,7 +29,7 @@ def test_ids_are_the_librarys(pair, texts):
 @given(texts)
 def test_plain_text_holds_no_control_token_and_decodes_to_itself(pair, texts):
     ours, theirs = pair
-    ids = ours.encode_plain(texts)
+    ids = ours.encode_plain(pa.array(texts, pa.string()))
     assert not {0, 1, 2} & set(ids.values.tolist())
     assert [theirs.decode(ids.row(row).tolist()) for row in range(len(texts))] == texts
 
