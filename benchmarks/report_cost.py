@@ -7,7 +7,7 @@ import statistics
 import sys
 import tempfile
 
-from whole_job import HERE, timed
+from processes import HERE, timed
 
 WITHOUT = """
 import runpy, sys

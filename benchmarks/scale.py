@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
-from whole_job import HERE, timed
+from processes import HERE, timed
 
 LOWER, UPPER = string.ascii_lowercase, string.ascii_uppercase
 # Titles and inputs, each with the job of scale_job.py, the workers and the memory limit. The first is the yardstick.

@@ -1,35 +1,20 @@
-"""Whole processes: the filter and dedup job beside datatrove's, and the time to start.
+"""Whole processes: the filter and dedup job beside datatrove's and beside pyarrow's floor, and the time to start.
 
 Usage: whole_job.py CORPUS_DIR [EVERY]    datatrove gets one document in EVERY (default 4)
 """
 
 import json
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
+from processes import HERE, timed
 
-HERE = Path(__file__).parent
-REPEATS = 5
-
-
-def timed(*arguments: object, **environment: str) -> tuple[float, float]:
-    """Seconds, and the peak resident megabytes of the largest process."""
-    with tempfile.TemporaryFile() as log:
-        start = time.perf_counter()
-        command = [sys.executable, *map(str, arguments)]
-        process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | environment)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - start
-        if status:
-            log.seek(0)
-            sys.exit(log.read().decode())
-    return seconds, usage.ru_maxrss / 1000
+REPEATS, TURNS = 5, 9
 
 
 def text_megabytes(folder: Path) -> float:
@@ -52,6 +37,29 @@ def job(title: str, script: str, source: Path, repeats: int, *variant: str) -> f
     return size / seconds
 
 
+def note_kept_rows(corpus: Path, out: Path, folder: Path) -> None:
+    origins = pq.read_table(out / "data/train", columns=["_source", "_line"]).to_pydict()
+    names, lines = np.array([Path(source).name for source in origins["_source"]]), np.array(origins["_line"])
+    folder.mkdir()
+    for path in corpus.glob("*.jsonl"):
+        mask = pa.table({"kept": np.isin(np.arange(path.read_bytes().count(b"\n")) + 1, lines[names == path.name])})
+        with pa.ipc.new_file(folder / path.name, mask.schema) as file:
+            file.write(mask)
+
+
+def against_the_floor(corpus: Path, kept: Path) -> None:
+    """The three take turns."""
+    jobs = [("curate_job.py",), ("pyarrow_job.py",), ("pyarrow_job.py", str(kept))]
+    seconds = np.zeros((TURNS, len(jobs)))
+    for turn, place in np.ndindex(*seconds.shape):
+        with tempfile.TemporaryDirectory() as out:
+            seconds[turn, place] = timed(HERE / jobs[place][0], corpus, out, *jobs[place][1:])[0]
+    for place, title in enumerate(("pyarrow, writing every row", "pyarrow, writing those kept"), 1):
+        least, median, most = np.percentile(seconds[:, 0] / seconds[:, place], [0, 50, 100])
+        floor = np.median(seconds[:, place])
+        print(f"{title:28} {floor:15.2f} s; curate takes {median:.1f}x that ({least:.1f} to {most:.1f})", flush=True)
+
+
 def main(corpus: Path, every: int) -> None:
     for title, arguments in (("import curate", ("-c", "import curate")), ("curate --help", ("-m", "curate", "--help"))):
         print(f"{title:28} {statistics.median(timed(*arguments)[0] for _ in range(REPEATS)):.2f} s")
@@ -61,6 +69,8 @@ def main(corpus: Path, every: int) -> None:
         timed(HERE / "curate_job.py", corpus, f"{folder}/compile")
         ours = job("curate", "curate_job.py", corpus, REPEATS)
         alike = job("curate, count_first=False", "curate_job.py", corpus, REPEATS, "later-only")
+        note_kept_rows(corpus, Path(folder, "compile"), Path(folder, "kept"))
+        against_the_floor(corpus, Path(folder, "kept"))
         part = Path(folder, "slice")
         part.mkdir()
         for path in corpus.glob("*.jsonl"):
