@@ -11,7 +11,7 @@ TRL := trl==1.20.*
 # The version that the tests are run with.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow lint docs
 
 demo: $(VENV)/.train
 	$(BIN)/curate demo --out $(OUT)
@@ -28,6 +28,9 @@ lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.test
+	$(BIN)/python tools/api_reference.py
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Needs Python 3.11 or later: make PYTHON=...")'
