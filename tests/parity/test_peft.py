@@ -27,7 +27,7 @@ def by_common_name(tensors):
 
 def assert_same_function(ours, theirs):
     assert_close(*(logits_alone(model, ROWS[0]["input_ids"]) for model in (ours, theirs)), atol=1e-4, rtol=0)
-    with ours.while_training():
+    with ours._while_training():
         slopes = [by_common_name(gradients(model, plain_loss(model, ROWS))) for model in (ours, theirs)]
     assert_close(*slopes, atol=1e-5, rtol=1e-3)
 

@@ -63,7 +63,7 @@ def test_peft_reads_our_folder(peft, config, kind, tmp_path):
 def test_the_encoder_is_pefts(peft, tmp_path):
     theirs = made_by(peft, "prefix", "llama", prefix_projection=True, encoder_hidden_size=5)
     ours = PeftModel(llm(), PrefixTuningConfig(num_virtual_tokens=3, encoder_hidden_size=5))
-    for own, other in zip(ours.companion.parameters(), theirs.prompt_encoder.parameters(), strict=True):
+    for own, other in zip(ours._active_companion.parameters(), theirs.prompt_encoder.parameters(), strict=True):
         own.data.copy_(other)
     assert_same_function(ours, theirs)
     assert_same_function(loaded(theirs, "llama", tmp_path), theirs, slopes=False)

@@ -19,7 +19,7 @@ def started(weight, r=8, alpha=8, **settings):
 
 
 def error_of(weight, layer, base):
-    return float((layer.merged(base).detach() - weight).norm())
+    return float((layer._merged(base).detach() - weight).norm())
 
 
 @pytest.mark.parametrize("num_iter", [1, 3])
@@ -75,7 +75,7 @@ def test_each_layer_starts_at_its_own_rank_and_scale(settings):
         ours, plain = (model.get_submodule(f"wrapped.model.layers.1.self_attn.{name}") for model in (loftq, lora))
         assert (ours.adapter.r, ours.adapter.scale) == (plain.adapter.r, plain.adapter.scale)
         layer, base = started(plain.weight, r=plain.adapter.r)
-        assert_close(ours.adapter.merged(ours.base_layer.matrix()), layer.merged(base), rtol=0, atol=1e-4)
+        assert_close(ours.adapter._merged(ours.base_layer.matrix()), layer._merged(base), rtol=0, atol=1e-4)
 
 
 def test_init_lora_weights_asks_for_the_same():

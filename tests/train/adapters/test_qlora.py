@@ -37,7 +37,7 @@ KINDS, CONFIGS = ["llama", "gpt2"], [QLoraConfig, LoftQConfig]
 
 
 def quantized(kind="llama"):
-    QLoraConfig().prepare_base(model := llm(kind))
+    QLoraConfig()._prepare_base(model := llm(kind))
     return model
 
 
@@ -187,7 +187,7 @@ def test_the_fused_backward_keeps_no_unpacked_weight(monkeypatch):
 def test_the_cache_serves_it_on_the_quantised_base():
     for config in CONFIGS:
         model = disturbed(PeftModel(llm(), config(**ALL))).eval()
-        config(**ALL).prepare_base(base := llm())
+        config(**ALL)._prepare_base(base := llm())
         (cache := curate_train.LoraAdapterCache()).put("base", "tuned", model)
         ids = torch.tensor([IDS])
         assert_close(cache.attach(base, "base")(ids, adapter_names="tuned").logits, model(ids).logits)
@@ -267,7 +267,7 @@ def test_loftq_refuses_any_other_base(tmp_path):
     model = PeftModel(saved_base(tmp_path), LoftQConfig())
     model.save_adapters(tmp_path / "loftq")
     other = llm()
-    LoftQConfig(num_iter=4).prepare_base(other)
+    LoftQConfig(num_iter=4)._prepare_base(other)
     for base in (llm(), quantized(), other):
         with pytest.raises(InputError, match="only the quantised base"):
             PeftModel.from_pretrained(base, tmp_path / "loftq")

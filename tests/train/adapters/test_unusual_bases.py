@@ -151,7 +151,7 @@ def test_adalora_needs_gradients_and_survives_a_cast():
     with pytest.raises(SettingError, match="before zero_grad"):
         model.step_hooks().after_update(1)
     sft(model, batch_size=2, max_steps=4).train(counting(8))
-    assert model.companion.kept.sum() == 4 * len(model.companion.kept)
+    assert model._active_companion.kept.sum() == 4 * len(model._active_companion.kept)
 
 
 def test_loading_another_adapter_leaves_what_was_unfrozen(tmp_path):

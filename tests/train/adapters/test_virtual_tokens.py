@@ -49,13 +49,13 @@ SEQUENCES = [_START + _LONG, _SHORT, _START + _SHORT, _LONG]
 def adapted(method, kind="llama", config=None, **settings):
     model = PeftModel(llm(kind, **settings), config or CONFIGS[method])
     if method == "prefix":
-        model.companion.embeddings.data.normal_(generator=torch.Generator().manual_seed(1))
+        model._active_companion.embeddings.data.normal_(generator=torch.Generator().manual_seed(1))
     return model
 
 
 def reference(model, ids):
     """One sequence's logits, by none of our code for virtual tokens."""
-    base, table, ids = model.wrapped, model.companion.stored()["prompt_embeddings"], torch.tensor([ids])
+    base, table, ids = model.wrapped, model._active_companion._stored()["prompt_embeddings"], torch.tensor([ids])
     if isinstance(model.peft_config["default"], PromptTuningConfig):
         embeddings = torch.cat([table[None], base.get_input_embeddings()(ids)], 1)
         return base(inputs_embeds=embeddings, use_cache=False).logits[0, len(table) :]
@@ -438,6 +438,6 @@ def test_a_prefix_of_the_same_size_for_other_heads_is_refused(tmp_path):
 @BOTH
 def test_the_first_format_still_loads(method):
     model = PeftModel.from_pretrained(llm(), Path(__file__).parent / f"{method}_format_1")
-    table = model.companion.embeddings
+    table = model._active_companion.embeddings
     assert_identical(table.flatten(), torch.arange(table.numel()) / 64)
     assert_close(logits_alone(model, _START), reference(model, _START))

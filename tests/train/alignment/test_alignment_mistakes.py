@@ -44,7 +44,7 @@ def test_a_reward_model_reads_the_same_conversation_in_every_form():
     model.tokenizer = own
     [row] = Pipeline([{"prompt": "Rain?", "chosen": "Yes.", "rejected": "No."}], stages(own)).collect()
     reward, words = ModelRewardFunction(model), own.encode("Yes.")
-    with reward.active(llm(vocab_size=len(own))):
+    with reward._active(llm(vocab_size=len(own))):
         expected = reward("Yes.", prompt=row["prompt"])
         assert reward("Yes.", prompt="Rain?") == expected
         for ids in (row["chosen_ids"], words, [*words, own.eos_token_id]):

@@ -97,7 +97,7 @@ def test_transformers_keeps_the_sequences_apart(attention, tiny_llama):
 
 
 def test_a_batch_with_no_rows_runs_with_no_loss(tiny_llama):
-    model, filler = tiny_llama(), PaddingFreeBatch.from_rows(pa.RecordBatch.from_pylist([])).runnable()
+    model, filler = tiny_llama(), PaddingFreeBatch.from_rows(pa.RecordBatch.from_pylist([]))._runnable()
     for inputs in (filler, filler.padded()):
         loss = model(**inputs).loss
         loss.backward()

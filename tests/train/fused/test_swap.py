@@ -42,7 +42,7 @@ def test_hooks_still_run():
     layer = model.model.layers[0]
     for module in (layer.mlp, layer.input_layernorm, layer.self_attn.k_proj, layer.self_attn.v_proj.base_layer):
         module.register_forward_hook(lambda module, *_: calls.append(module))
-    with model.while_training(), fused_layers(model):
+    with model._while_training(), fused_layers(model):
         plain_loss(model, ROWS[:1])
     assert len(calls) == len(set(calls)) == 4
 

@@ -73,7 +73,7 @@ def test_how_a_step_is_cut_changes_no_gradient(settings, passes):
 def test_schedules_are_those_of_transformers(ours, theirs, warmup):
     schedule = transformers.get_scheduler(theirs, torch.optim.SGD([torch.zeros(1)]), warmup, 11).lr_lambdas[0]
     config = SFTConfig(lr_schedule=ours, warmup_steps=warmup)
-    assert [config.learning_rate_factor(n, 11) for n in range(11)] == pytest.approx(list(map(schedule, range(11))))
+    assert [config._learning_rate_factor(n, 11) for n in range(11)] == pytest.approx(list(map(schedule, range(11))))
 
 
 @pytest.mark.parametrize("limit", [0.25, 1000])

@@ -35,7 +35,7 @@ def test_quantising_while_loading_equals_quantising_afterwards(tmp_path, kind, s
     original.save_pretrained(tmp_path / "whole", max_shard_size="20kB")
     early = load(tmp_path / "whole", quantize="nf4")
     late = load(tmp_path / "whole")
-    QLoraConfig(target_modules="all-linear").prepare_base(late)
+    QLoraConfig(target_modules="all-linear")._prepare_base(late)
     assert quantized_layers(early) and not early.training
     assert_identical(early.state_dict(), late.state_dict())
     assert (early.name_or_path, early.generation_config.max_new_tokens) == (late.name_or_path, 7)
@@ -73,7 +73,7 @@ def test_a_quantised_model_keeps_no_mapping_of_its_files(tmp_path):
 def test_a_checkpoint_of_the_bare_model_in_another_dtype(tmp_path):
     original = llm("gpt2").eval()
     original.transformer.save_pretrained(tmp_path)
-    QLoraConfig().prepare_base(original.bfloat16())
+    QLoraConfig()._prepare_base(original.bfloat16())
     assert_identical(load_model(tmp_path, quantize="nf4", dtype=torch.bfloat16).state_dict(), original.state_dict())
 
 
@@ -128,7 +128,7 @@ KEY = "model.layers.1.mlp.up_proj.weight"
 def test_a_damaged_checkpoint_is_refused(tmp_path, packed, damage, message):
     model = llm()
     if packed:
-        QLoraConfig().prepare_base(model)
+        QLoraConfig()._prepare_base(model)
     save_model(model, tmp_path)
     tensors = {key: tensor.clone() for key, tensor in load_file(tmp_path / "model.safetensors").items()}
     damage(tensors)

@@ -19,7 +19,7 @@ class Scales(Callback):
 
     def on_step_end(self, run, record):
         (scales,) = (each for each in run.model.modules() if isinstance(each, FP8ScaleManager))
-        self.steps.append(torch.stack([scales.magnitudes(name).history for name in scales.names]))
+        self.steps.append(torch.stack([scales._magnitudes(name).history for name in scales.names]))
 
 
 def outcome(adapted=False, callbacks=(), eval_data=None, **settings):

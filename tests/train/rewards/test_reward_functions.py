@@ -63,7 +63,7 @@ def test_a_sum_logs_each_part_and_fails_with_any():
         return 1 / n
 
     reward = CompositeRewardFunction([(inverse, 3), inverse]).add(RuleBasedRewardFunction().penalize_length(1), 0.5)
-    good, bad = reward.score([{"n": n, "completion_ids": [5, 6]} for n in (2, 0)])
+    good, bad = reward._scores([{"n": n, "completion_ids": [5, 6]} for n in (2, 0)])
     assert good.value == 1.5 and good.parts == {"inverse": 0.5, "inverse_2": 0.5, "rules": -1, "rules/length": -1}
     assert bad.value is None and "inverse raised ZeroDivisionError" in bad.failure
 
@@ -76,7 +76,7 @@ def test_a_reward_written_for_trl_gets_lists_and_loses_only_the_rows_that_fail()
         ]
 
     samples = [{"prompt": [{"role": "user", "content": "?"}], "completion": "abcd", "n": n} for n in (1, 0, 2)]
-    assert [score.value for score in as_reward(theirs).score(samples)] == [5, None, 3]
+    assert [score.value for score in as_reward(theirs)._scores(samples)] == [5, None, 3]
 
 
 @pytest.mark.parametrize("value", [None, float("nan"), float("inf"), "1", [1, 2]])

@@ -29,7 +29,7 @@ def alone(model, rows, output=0):
 
 
 def values(reward, rows):
-    return [score.value for score in reward.score(rows)]
+    return [score.value for score in reward._scores(rows)]
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_one_of_several_outputs():
 
 def test_a_completion_that_is_too_long_for_the_model_has_no_reward():
     reward = ModelRewardFunction(classifier("gpt2"))
-    long, short = reward.score([{"prompt_ids": [1] * size, "completion_ids": [2]} for size in (128, 127)])
+    long, short = reward._scores([{"prompt_ids": [1] * size, "completion_ids": [2]} for size in (128, 127)])
     assert "129 tokens, and the model 128 positions" in long.failure and short.value is not None
 
 

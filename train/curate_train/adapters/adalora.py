@@ -74,25 +74,25 @@ class AdaLoraConfig(PeftConfig):
             if getattr(self, name) >= 1:
                 refuse(self, name, "below 1")
         check_dropout(self, "lora_dropout")
-        start, end = self.pruning_span()
+        start, end = self._pruning_span()
         if start >= end:
             refuse(self, "total_steps", f"more than warmup_steps and final_steps ({start + self.total_steps - end})")
 
-    def pruning_span(self) -> tuple[int, int]:
+    def _pruning_span(self) -> tuple[int, int]:
         """The last step with all ranks, and the step at which the ranks are fixed."""
         warmup = self.total_steps // 10 if self.warmup_steps is None else self.warmup_steps
         return warmup, self.total_steps - (self.total_steps // 5 if self.final_steps is None else self.final_steps)
 
-    def adapter_for(self, layer: nn.Module, generator: torch.Generator) -> Adapter:
+    def _adapter_for(self, layer: nn.Module, generator: torch.Generator) -> Adapter:
         return AdaLoraLayer(*shape_of(layer), self, generator)
 
-    def companion_for(self, model: nn.Module, adapters: Mapping[str, Adapter]) -> Companion:
+    def _companion_for(self, model: nn.Module, adapters: Mapping[str, Adapter]) -> Companion:
         return RankBudget([cast(AdaLoraLayer, each) for each in adapters.values()], self)
 
-    def to_peft(self) -> dict[str, Any]:
-        return LoraConfig(lora_dropout=self.lora_dropout).to_peft()
+    def _to_peft(self) -> dict[str, Any]:
+        return LoraConfig(lora_dropout=self.lora_dropout)._to_peft()
 
-    def finish_export(self, saved: Saved, model: Any, name: str, folder: Path) -> None:
+    def _finish_export(self, saved: Saved, model: Any, name: str, folder: Path) -> None:
         """As plain LoRA with the ranks that are left. Every scale is 1, also for a reader that knows no patterns."""
         layers, ranks = model._adapters(name), {}
         is_new = not any(layer.lora_E.any() for layer in layers.values())
@@ -110,10 +110,10 @@ class AdaLoraConfig(PeftConfig):
         saved.notes["method"] = str(PeftType.LORA)
 
     @classmethod
-    def from_saved(cls, saved: Saved, options: dict[str, Any], model: nn.Module, **common: Any) -> PeftConfig:
+    def _from_saved(cls, saved: Saved, options: dict[str, Any], model: nn.Module, **common: Any) -> PeftConfig:
         """peft saves only the ranks that are left. The others come back as zeros."""
         is_pruned = options.pop("rank_pattern", None)
-        config, saved.tensors = cls.from_peft(options, **common), dict(saved.tensors)
+        config, saved.tensors = cls._from_peft(options, **common), dict(saved.tensors)
         for key, tensor in saved.tensors.items():
             if is_pruned and key.endswith((".lora_A", ".lora_E")):
                 saved.tensors[key] = pad(tensor, (0, 0, 0, max(0, config.init_r - tensor.shape[0])))
@@ -122,7 +122,7 @@ class AdaLoraConfig(PeftConfig):
         return config
 
     @classmethod
-    def from_peft(cls, options: dict[str, Any], **common: Any) -> Self:
+    def _from_peft(cls, options: dict[str, Any], **common: Any) -> Self:
         for without_effect in ("r", "init_lora_weights"):
             options.pop(without_effect, None)
         if options.get("bias") == "none":
@@ -141,8 +141,8 @@ class AdaLoraLayer(LowRank):
         self.lora_E = nn.Parameter(torch.zeros(config.init_r))
         self.scale, self.dropout = config.lora_alpha / config.init_r, config.lora_dropout
 
-    def factors(self) -> tuple[Tensor, Tensor, float]:
+    def _factors(self) -> tuple[Tensor, Tensor, float]:
         return self.lora_A * self.lora_E[:, None], self.lora_B, self.scale
 
-    def stored(self) -> dict[str, Tensor]:
+    def _stored(self) -> dict[str, Tensor]:
         return {"lora_A": self.lora_A, "lora_B": self.lora_B, "lora_E": self.lora_E[:, None]}

@@ -52,7 +52,7 @@ class AdapterConfig(PeftConfig):
         if self.target_modules and self.placement != AdapterPlacement.BOTH:
             refuse(self, "placement", "left out when target_modules names the layers")
 
-    def default_targets(self, model: nn.Module) -> list[str]:
+    def _default_targets(self, model: nn.Module) -> list[str]:
         linear, paths = linear_layers(model), []
         for sublayer, ends_it, left_out_by in (
             ("attention", ends_attention, AdapterPlacement.AFTER_FF),
@@ -67,15 +67,15 @@ class AdapterConfig(PeftConfig):
                 paths += found
         return paths
 
-    def adapter_for(self, layer: nn.Module, generator: torch.Generator) -> Adapter:
+    def _adapter_for(self, layer: nn.Module, generator: torch.Generator) -> Adapter:
         return Bottleneck(uniform(self.bottleneck_dim, shape_of(layer)[0], generator), self.non_linearity)
 
-    def to_peft(self) -> dict[str, Any]:
+    def _to_peft(self) -> dict[str, Any]:
         """peft has no such method, and refuses the folder."""
         return {"peft_type": "ADAPTER"} | {name: getattr(self, name) for name in _SETTINGS}
 
     @classmethod
-    def from_peft(cls, options: dict[str, Any], **common: Any) -> Self:
+    def _from_peft(cls, options: dict[str, Any], **common: Any) -> Self:
         return cls(**take(options, {name: name for name in _SETTINGS}), **common)
 
 
@@ -92,8 +92,8 @@ class Bottleneck(Adapter):
         inner = _FUNCTIONS[self.non_linearity](linear(h, self.down_weight.to(h.dtype), self.down_bias.to(h.dtype)))
         return h + linear(inner, self.up_weight.to(h.dtype), self.up_bias.to(h.dtype))
 
-    def merged(self, weight: Tensor) -> Tensor:
+    def _merged(self, weight: Tensor) -> Tensor:
         raise SettingError("A bottleneck adapter is not linear, so it cannot be merged.")
 
-    def stored(self) -> dict[str, Tensor]:
+    def _stored(self) -> dict[str, Tensor]:
         return {f"bottleneck.{name}": weight for name, weight in self.named_parameters()}

@@ -46,7 +46,7 @@ def resize_for(saved: Saved, model: nn.Module) -> None:
 
 def changed_modules(model: "PeftModel", name: str, resized: bool) -> dict[str, dict[str, Tensor]]:
     """The modules that the adapter `name` must be saved with, and all their weights, by path."""
-    modules, originals = dict(plain_modules(model.wrapped)), model.own_weights.originals
+    modules, originals = dict(plain_modules(model.wrapped)), model._own_weights.originals
     changed = set(model._note_unfrozen())
     if resized:
         transformer = find_transformer(model)
@@ -54,7 +54,7 @@ def changed_modules(model: "PeftModel", name: str, resized: bool) -> dict[str, d
         layers = [getattr(each, "base_layer", each) for each in ends]
         changed |= {f"{path}.weight" for path, module in modules.items() if module in layers}
     found, adapted = {}, model._adapters(name)
-    for path in sorted(changed - model.own_weights.of(name).keys()):
+    for path in sorted(changed - model._own_weights.of(name).keys()):
         owner = path.rpartition(".")[0]
         if not owner or any(f"{each}.".startswith(f"{owner}.") for each in adapted):
             raise SettingError(
@@ -64,7 +64,7 @@ def changed_modules(model: "PeftModel", name: str, resized: bool) -> dict[str, d
         weights = {}
         for each in whole_modules(model.wrapped, [owner]):
             parent, _, leaf = each.rpartition(".")
-            weight = model.own_weights.of(name).get(each, originals.get(each, getattr(modules[parent], leaf)))
+            weight = model._own_weights.of(name).get(each, originals.get(each, getattr(modules[parent], leaf)))
             # Tied weights are one tensor, which safetensors does not write twice.
             weights[each] = weight.detach().clone()
         found[owner] = weights

@@ -8,7 +8,7 @@ from curate_train.loop.hooks import StepHooks
 
 
 class Companion(nn.Module, StepHooks):
-    def stored(self) -> dict[str, Tensor]:
+    def _stored(self) -> dict[str, Tensor]:
         """Its own tensors, by their whole keys in peft's files."""
         return {}
 

@@ -79,56 +79,56 @@ class PeftConfig(ABC):
         """The settings that are used, where these only stand for another method's."""
         return self
 
-    def prepare_base(self, model: nn.Module) -> None:  # noqa: B027
-        """May change the model's own layers, before `adapters_for`. It refuses before it changes any."""
+    def _prepare_base(self, model: nn.Module) -> None:  # noqa: B027
+        """May change the model's own layers, before `_adapters_for`. It refuses before it changes any."""
 
-    def adapters_for(self, model: nn.Module) -> dict[str, Adapter]:
+    def _adapters_for(self, model: nn.Module) -> dict[str, Adapter]:
         """A new adapter for each targeted layer, by path. The model is not changed."""
-        targets = self.layers_in(model)
-        return {path: self.adapter_for(layer, self.generator_for(path)) for path, layer in targets.items()}
+        targets = self._layers_in(model)
+        return {path: self._adapter_for(layer, self._generator_for(path)) for path, layer in targets.items()}
 
-    def layers_in(self, model: nn.Module, targets: Targets = ()) -> dict[str, nn.Module]:
+    def _layers_in(self, model: nn.Module, targets: Targets = ()) -> dict[str, nn.Module]:
         """The layers that `targets` names, or else `target_modules`, but for those that train whole."""
-        layers = find_targets(model, targets or self.target_modules or self.default_targets(model))
+        layers = find_targets(model, targets or self.target_modules or self._default_targets(model))
         whole = {path.rpartition(".")[0] for path in whole_modules(model, self.modules_to_save)}
         if layers.keys() <= whole:
             refuse(self, "modules_to_save", "modules that leave a targeted layer for the adapter")
         return {path: layer for path, layer in layers.items() if path not in whole}
 
-    def default_targets(self, model: nn.Module) -> Sequence[str]:
+    def _default_targets(self, model: nn.Module) -> Sequence[str]:
         """No names stand for the query and value projections."""
         return ()
 
-    def companion_for(self, model: nn.Module, adapters: Mapping[str, Adapter]) -> Companion | None:
+    def _companion_for(self, model: nn.Module, adapters: Mapping[str, Adapter]) -> Companion | None:
         return None
 
-    def finish_export(self, saved: Saved, model: Any, name: str, folder: Path) -> None:  # noqa: B027
+    def _finish_export(self, saved: Saved, model: Any, name: str, folder: Path) -> None:  # noqa: B027
         """May change what will be written for the adapter `name` of a `PeftModel`, and add files to `folder`."""
 
     @classmethod
-    def from_saved(cls, saved: Saved, options: dict[str, Any], model: nn.Module, **common: Any) -> "PeftConfig":
+    def _from_saved(cls, saved: Saved, options: dict[str, Any], model: nn.Module, **common: Any) -> "PeftConfig":
         """Settings for an adapter that `saved.tensors` can be copied into. It may change them, or refuse `model`."""
-        return cls.from_peft(options, **common, **saved.notes.get("settings", {}))
+        return cls._from_peft(options, **common, **saved.notes.get("settings", {}))
 
-    def generator_for(self, path: str) -> torch.Generator:
+    def _generator_for(self, path: str) -> torch.Generator:
         """Each layer has its own, so that its start does not depend on the other targets, the device or the rank."""
         digest = hashlib.sha256(f"{self.seed}:{path}".encode()).digest()
         return torch.Generator().manual_seed(int.from_bytes(digest[:7]))
 
-    def trained_biases(self, model: nn.Module, paths: Sequence[str]) -> list[str]:
+    def _trained_biases(self, model: nn.Module, paths: Sequence[str]) -> list[str]:
         """The paths of the model's own modules whose biases train along with the adapter."""
         return []
 
     @abstractmethod
-    def adapter_for(self, layer: nn.Module, generator: torch.Generator) -> Adapter: ...
+    def _adapter_for(self, layer: nn.Module, generator: torch.Generator) -> Adapter: ...
 
     @abstractmethod
-    def to_peft(self) -> dict[str, Any]:
+    def _to_peft(self) -> dict[str, Any]:
         """This method's entries in adapter_config.json."""
 
     @classmethod
     @abstractmethod
-    def from_peft(cls, options: dict[str, Any], **common: Any) -> Self:
+    def _from_peft(cls, options: dict[str, Any], **common: Any) -> Self:
         """Removes from `options` those that it has used."""
 
 

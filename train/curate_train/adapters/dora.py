@@ -49,26 +49,26 @@ class DoraConfig(LoraConfig):
             return super().resolved()
         return LoraConfig(**{field.name: getattr(self, field.name) for field in fields(LoraConfig)}).resolved()
 
-    def adapter_for(self, layer: nn.Module, generator: torch.Generator) -> Adapter:
-        down, up = self.start(*shape_of(layer), generator)
+    def _adapter_for(self, layer: nn.Module, generator: torch.Generator) -> Adapter:
+        down, up = self._start(*shape_of(layer), generator)
         magnitude = vector_norm(matrix(layer).detach(), dim=1, dtype=torch.float32)
         return DoraLayer(down, up, magnitude, self.lora_alpha / self.r, self.lora_dropout)
 
-    def companion_for(self, model: nn.Module, adapters: Mapping[str, Adapter]) -> Companion | None:
+    def _companion_for(self, model: nn.Module, adapters: Mapping[str, Adapter]) -> Companion | None:
         if self.magnitude_lr is None:
             return None
         return _MagnitudeRate([cast(DoraLayer, each) for each in adapters.values()], self.magnitude_lr)
 
-    def finish_export(self, saved: Saved, model: Any, name: str, folder: Path) -> None:
+    def _finish_export(self, saved: Saved, model: Any, name: str, folder: Path) -> None:
         saved.notes["settings"] = {"magnitude_lr": self.magnitude_lr}
 
-    def to_peft(self) -> dict[str, Any]:
-        return super().to_peft() | {"use_dora": True}
+    def _to_peft(self) -> dict[str, Any]:
+        return super()._to_peft() | {"use_dora": True}
 
     @classmethod
-    def from_peft(cls, options: dict[str, Any], **common: Any) -> Self:
+    def _from_peft(cls, options: dict[str, Any], **common: Any) -> Self:
         options.pop("use_dora", None)
-        return super().from_peft(options, **common)
+        return super()._from_peft(options, **common)
 
 
 class DoraLayer(LowRank):
@@ -78,10 +78,10 @@ class DoraLayer(LowRank):
         self.scale, self.dropout = scale, dropout
         self._base_squares: tuple[object, Tensor | None] = None, None
 
-    def factors(self) -> tuple[Tensor, Tensor, float]:
+    def _factors(self) -> tuple[Tensor, Tensor, float]:
         return self.lora_A, self.lora_B, self.scale
 
-    def projection(self, base: nn.Module) -> None:
+    def _projection(self, base: nn.Module) -> None:
         """The magnitudes are no part of that form."""
 
     def forward(self, base: Any, x: Tensor) -> Tensor:
@@ -119,11 +119,11 @@ class DoraLayer(LowRank):
             self._base_squares = state, squares
         return cast(Tensor, squares)
 
-    def merged(self, weight: Tensor) -> Tensor:
-        direction = super().merged(weight)
+    def _merged(self, weight: Tensor) -> Tensor:
+        direction = super()._merged(weight)
         return direction.mul_((self.magnitude / vector_norm(direction, dim=1).clamp_(min=_LEAST_NORM))[:, None])
 
-    def stored(self) -> dict[str, Tensor]:
+    def _stored(self) -> dict[str, Tensor]:
         return {"lora_A.weight": self.lora_A, "lora_B.weight": self.lora_B, "lora_magnitude_vector": self.magnitude}
 
 

@@ -45,28 +45,28 @@ class DyLoraConfig(PeftConfig):
         check_positive(self, "lora_alpha")
         check_dropout(self, "lora_dropout")
 
-    def adapter_for(self, layer: nn.Module, generator: torch.Generator) -> Adapter:
+    def _adapter_for(self, layer: nn.Module, generator: torch.Generator) -> Adapter:
         outputs, inputs = shape_of(layer)
         return DyLoraLayer(uniform(self.max_r, inputs, generator), torch.zeros(outputs, self.max_r), self)
 
-    def companion_for(self, model: nn.Module, adapters: Mapping[str, Adapter]) -> Companion:
+    def _companion_for(self, model: nn.Module, adapters: Mapping[str, Adapter]) -> Companion:
         choice = RankChoice(self)
         for adapter in adapters.values():
-            cast(DyLoraLayer, adapter).refer_to("choice", choice)
+            cast(DyLoraLayer, adapter)._refer_to("choice", choice)
         return choice
 
-    def finish_export(self, saved: Saved, model: Any, name: str, folder: Path) -> None:
+    def _finish_export(self, saved: Saved, model: Any, name: str, folder: Path) -> None:
         saved.options["r"] = rank = model._companion(name).serving
         saved.notes["settings"] = {"min_r": self.min_r}
         for key, tensor in saved.tensors.items():
             if key.endswith((".lora_A.weight", ".lora_B.weight")):
                 saved.tensors[key] = tensor[:rank] if key.endswith("A.weight") else tensor[:, :rank]
 
-    def to_peft(self) -> dict[str, Any]:
-        return LoraConfig(r=self.max_r, lora_alpha=self.lora_alpha, lora_dropout=self.lora_dropout).to_peft()
+    def _to_peft(self) -> dict[str, Any]:
+        return LoraConfig(r=self.max_r, lora_alpha=self.lora_alpha, lora_dropout=self.lora_dropout)._to_peft()
 
     @classmethod
-    def from_peft(cls, options: dict[str, Any], **common: Any) -> Self:
+    def _from_peft(cls, options: dict[str, Any], **common: Any) -> Self:
         for name, usual in (("bias", "none"), ("init_lora_weights", True)):
             if options.get(name) == usual:
                 del options[name]
@@ -99,7 +99,7 @@ class RankChoice(Companion):
         return int(torch.randint(self._config.min_r, self._config.max_r + 1, (), generator=generator))
 
     def before_step(self, step: int) -> None:
-        self._of_step = self._draw(self._config.generator_for(f"step {step}"))
+        self._of_step = self._draw(self._config._generator_for(f"step {step}"))
 
     def after_step(self) -> None:
         self._of_step = None
@@ -116,7 +116,7 @@ class RankChoice(Companion):
 
 
 def refuse_drawn_ranks(model: nn.Module, trainer: str) -> None:
-    if isinstance(getattr(model, "companion", None), RankChoice):
+    if isinstance(getattr(model, "_active_companion", None), RankChoice):
         raise SettingError(
             f"{trainer} compares the policy with an earlier state of it, and DyLoRA makes it another at each step. Use "
             "LoraConfig."
@@ -131,7 +131,7 @@ class DyLoraLayer(LowRank):
         self.lora_A, self.lora_B = nn.Parameter(down), nn.Parameter(up)
         self.alpha, self.dropout = config.lora_alpha, config.lora_dropout
 
-    def factors(self) -> tuple[Tensor, Tensor, float]:
+    def _factors(self) -> tuple[Tensor, Tensor, float]:
         if (rank := self.choice.drawn()) is None:
             rank = self.choice.serving
             return self.lora_A[:rank], self.lora_B[:, :rank], self.alpha / rank
@@ -139,5 +139,5 @@ class DyLoraLayer(LowRank):
         is_used = torch.arange(len(self.lora_A), device=self.lora_A.device) < rank
         return self.lora_A, self.lora_B * is_used, self.alpha / rank
 
-    def stored(self) -> dict[str, Tensor]:
+    def _stored(self) -> dict[str, Tensor]:
         return {"lora_A.weight": self.lora_A, "lora_B.weight": self.lora_B}

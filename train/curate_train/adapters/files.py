@@ -91,7 +91,7 @@ def config_of(saved: Saved, model: nn.Module, folder: Path) -> PeftConfig:
         raise InputError(f"{folder / CONFIG}: peft_type is {theirs!r}, and we read only {', '.join(PeftType)}.")
     kind: type[PeftConfig] = getattr(curate_train, CONFIG_NAMES[PeftType(method)])
     try:
-        config = kind.from_saved(saved, options, model, **take_layer_choice(options, model))
+        config = kind._from_saved(saved, options, model, **take_layer_choice(options, model))
     except SettingError as error:
         raise InputError(f"{folder / CONFIG}: {error}") from error
     unused = {name: value for name, value in options.items() if name not in _WITHOUT_EFFECT}

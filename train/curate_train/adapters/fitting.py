@@ -41,10 +41,10 @@ class Head(Adapter):
     def forward(self, base: nn.Module, x: Tensor) -> Tensor:
         return linear(x, self.weight, self.bias)
 
-    def merged(self, weight: Tensor) -> Tensor:
+    def _merged(self, weight: Tensor) -> Tensor:
         return self.weight.float()
 
-    def stored(self) -> dict[str, Tensor]:
+    def _stored(self) -> dict[str, Tensor]:
         return dict(self.named_parameters())
 
 
@@ -58,13 +58,13 @@ def fit(config: PeftConfig, model: nn.Module, tensors: dict[str, Tensor]) -> Fit
         config = replace(config, modules_to_save=[*config.modules_to_save, *heads])
     if isinstance(config, QuantizedLoraConfig):
         _check_quantized(config, model)
-    adapters = config.adapters_for(model)
-    if config.trained_biases(model, list(adapters)):
+    adapters = config._adapters_for(model)
+    if config._trained_biases(model, list(adapters)):
         raise SettingError(f"it trains the model's biases, which all requests share. {_ALONE}")
-    companion = config.companion_for(model, adapters)
+    companion = config._companion_for(model, adapters)
     adapters = adapters | _heads(config, model)
-    own = {f"{PREFIX}{path}.{key}": own for path, each in adapters.items() for key, own in each.stored().items()}
-    own |= companion.stored() if companion else {}
+    own = {f"{PREFIX}{path}.{key}": own for path, each in adapters.items() for key, own in each._stored().items()}
+    own |= companion._stored() if companion else {}
     if mismatch := copy_or_mismatch(_without_the_models(tensors, own, model), own):
         raise SettingError(mismatch)
     for key, tensor in own.items():

@@ -37,7 +37,7 @@ class AdapterWeights(Mapping[str, Tensor]):
             raise SettingError("Give a LoftQ adapter as its folder, which says what quantised base it belongs to.")
         if isinstance(config, VirtualTokenConfig):
             # The tensor holds the finished numbers, so no encoder or text is needed.
-            config = config.from_peft(config.to_peft(), modules_to_save=config.modules_to_save)
+            config = config._from_peft(config._to_peft(), modules_to_save=config.modules_to_save)
         self._config: PeftConfig | None = config
         self._hold(Saved({}, dict(tensors), {}), "The dict of tensors")
 

@@ -34,25 +34,25 @@ class IA3Config(PeftConfig):
         if self.target_modules_for_feedforward is not None:
             check_targets(self, "target_modules_for_feedforward")
 
-    def adapters_for(self, model: nn.Module) -> dict[str, Adapter]:
+    def _adapters_for(self, model: nn.Module) -> dict[str, Adapter]:
         linear, named = linear_layers(model), self.target_modules_for_feedforward
-        inner = self.layers_in(model, named) if named else {}
+        inner = self._layers_in(model, named) if named else {}
         if self.target_modules:
-            layers = self.layers_in(model)
+            layers = self._layers_in(model)
         else:
             usual = [*usual_names(linear, KEYS_AND_VALUES), *filter(ends_feed_forward, linear if named is None else ())]
             if not usual and not inner:
                 raise SettingError(f"There are no usual target_modules for {type(model).__name__}, so name them.")
-            layers = self.layers_in(model, usual) if usual else {}
+            layers = self._layers_in(model, usual) if usual else {}
         return {
             path: IA3Layer(layer, on_inputs=ends_feed_forward(path) if named is None else path in inner)
             for path, layer in (layers | inner).items()
         }
 
-    def adapter_for(self, layer: nn.Module, generator: torch.Generator) -> Adapter:
+    def _adapter_for(self, layer: nn.Module, generator: torch.Generator) -> Adapter:
         return IA3Layer(layer, on_inputs=False)
 
-    def finish_export(self, saved: Saved, model: Any, name: str, folder: Path) -> None:
+    def _finish_export(self, saved: Saved, model: Any, name: str, folder: Path) -> None:
         """peft wants the feed-forward's names to be among those of the targets."""
         adapters = model._adapters(name)
         inner = [path for path, adapter in adapters.items() if adapter.on_inputs]
@@ -61,17 +61,17 @@ class IA3Config(PeftConfig):
             saved.options["target_modules"], names = list(adapters), inner
         saved.options["feedforward_modules"] = names
 
-    def to_peft(self) -> dict[str, Any]:
+    def _to_peft(self) -> dict[str, Any]:
         return {"peft_type": "IA3"}
 
     @classmethod
-    def from_saved(cls, saved: Saved, options: dict[str, Any], model: nn.Module, **common: Any) -> PeftConfig:
-        paths = list(cls(**common).layers_in(model))
+    def _from_saved(cls, saved: Saved, options: dict[str, Any], model: nn.Module, **common: Any) -> PeftConfig:
+        paths = list(cls(**common)._layers_in(model))
         options["feedforward_modules"] = _feed_forward_in_peft(paths, options.get("feedforward_modules") or ())
-        return super().from_saved(saved, options, model, **common)
+        return super()._from_saved(saved, options, model, **common)
 
     @classmethod
-    def from_peft(cls, options: dict[str, Any], **common: Any) -> Self:
+    def _from_peft(cls, options: dict[str, Any], **common: Any) -> Self:
         options.pop("init_ia3_weights", None)
         return cls(target_modules_for_feedforward=options.pop("feedforward_modules"), **common)
 
@@ -94,11 +94,11 @@ class IA3Layer(Adapter):
         # Less one, since BF16 has too few digits for a factor near one.
         return torch.addcmul(x, x, (self.ia3_l - 1).to(x.dtype))
 
-    def merged(self, weight: Tensor) -> Tensor:
-        return weight * self.stored()["ia3_l"]
+    def _merged(self, weight: Tensor) -> Tensor:
+        return weight * self._stored()["ia3_l"]
 
-    def merged_bias(self, bias: Tensor) -> Tensor:
+    def _merged_bias(self, bias: Tensor) -> Tensor:
         return bias if self.on_inputs else bias * self.ia3_l
 
-    def stored(self) -> dict[str, Tensor]:
+    def _stored(self) -> dict[str, Tensor]:
         return {"ia3_l": self.ia3_l[None] if self.on_inputs else self.ia3_l[:, None]}

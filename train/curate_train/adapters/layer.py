@@ -59,25 +59,25 @@ class Adapter(nn.Module, ABC):
         """The adapted layer's output."""
 
     @abstractmethod
-    def merged(self, weight: Tensor) -> Tensor:
+    def _merged(self, weight: Tensor) -> Tensor:
         """The FP32 [outputs, inputs] weight with which the base layer alone would give that output."""
 
-    def merged_bias(self, bias: Tensor) -> Tensor:
+    def _merged_bias(self, bias: Tensor) -> Tensor:
         return bias
 
     @torch.no_grad()
     def merge_weights(self, base: Any) -> nn.Module:
         """A plain layer that computes what this adapter on `base` does. `base` is changed, unless it is quantised."""
-        weight = self.merged(matrix(base).float())
+        weight = self._merged(matrix(base).float())
         if base.bias is not None:
-            base.bias = nn.Parameter(self.merged_bias(base.bias.float()).to(base.bias.dtype))
+            base.bias = nn.Parameter(self._merged_bias(base.bias.float()).to(base.bias.dtype))
         return with_weight(base, weight)
 
     @abstractmethod
-    def stored(self) -> dict[str, Tensor]:
+    def _stored(self) -> dict[str, Tensor]:
         """The adapter's own tensors, by what follows the layer's name in peft's files."""
 
-    def projection(self, base: nn.Module) -> Projection | None:
+    def _projection(self, base: nn.Module) -> Projection | None:
         """The adapted layer in the form that has a fused backward pass, if at present it has that form."""
         return None
 
@@ -124,8 +124,8 @@ class AdaptedLayer(nn.Module):
     def adapter(self) -> Adapter | None:
         return cast(Adapter | None, self.adapters._modules.get(self.active or ""))
 
-    def projection(self) -> Projection | None:
-        return None if (adapter := self.adapter) is None else adapter.projection(self.base_layer)
+    def _projection(self) -> Projection | None:
+        return None if (adapter := self.adapter) is None else adapter._projection(self.base_layer)
 
     @contextmanager
     def while_compiled(self) -> Iterator[Callable[[], None]]:
@@ -157,7 +157,7 @@ class _Siblings:
         if layer is not self._layers[0]:
             given, output = self._waiting.pop(layer, (None, None))
             return output if given is x else None
-        projections = [projection for each in self._layers if (projection := each.projection()) is not None]
+        projections = [projection for each in self._layers if (projection := each._projection()) is not None]
         if len(projections) < len(self._layers):
             return None
         first, *others = project(x, projections)

@@ -28,7 +28,7 @@ from curate_train.precision.nf4 import Packed, dequantize, quantize
 
 # The folder within the adapter's, and the note that knows what is in it.
 OWN_BASE, DIGEST = "base", "base_sha256"
-# Where a quantised layer holds its adapter's start, from `prepare_base` until `adapter_for`.
+# Where a quantised layer holds its adapter's start, from `_prepare_base` until `_adapter_for`.
 _START = "_loftq_start"
 # The search for the largest singular vectors: how many more than r it follows, and for how many rounds.
 _SPARE, _ROUNDS = 32, 4
@@ -111,16 +111,16 @@ class LoftQConfig(QuantizedLoraConfig):
         if self.init_lora_weights != InitLoraWeights.LOFTQ:
             refuse(self, "init_lora_weights", '"loftq"')
 
-    def prepare_base(self, model: nn.Module) -> None:
+    def _prepare_base(self, model: nn.Module) -> None:
         if quantized_layers(model) and not vars(self).pop("_is_restoring", False):
             raise SettingError(
                 "LoftQ needs the original weights, and this model is quantised already. Load it without quantize, or "
                 "use QLoraConfig."
             )
-        super().prepare_base(model)
+        super()._prepare_base(model)
 
     def _quantize(self, model: nn.Module) -> None:
-        starts = self.adapters_for(model)
+        starts = self._adapters_for(model)
         initializer = LoftQInitializer(self.num_bits, self.num_iter, self.double_quant)
 
         def pack(path: str, layer: Any) -> Packed:
@@ -136,11 +136,11 @@ class LoftQConfig(QuantizedLoraConfig):
             vars(model.get_submodule(path))[_START] = adapter
         forget_source(model)
 
-    def adapter_for(self, layer: nn.Module, generator: torch.Generator) -> Adapter:
+    def _adapter_for(self, layer: nn.Module, generator: torch.Generator) -> Adapter:
         start: Adapter | None = vars(layer).pop(_START, None)
-        return start or super().adapter_for(layer, generator)
+        return start or super()._adapter_for(layer, generator)
 
-    def finish_export(self, saved: Saved, model: Any, name: str, folder: Path) -> None:
+    def _finish_export(self, saved: Saved, model: Any, name: str, folder: Path) -> None:
         if (transformer := find_transformer(model)) is not model.wrapped:
             raise SettingError(
                 "A LoftQ adapter is saved with its base, which must be a transformers model. For any other, save the "
@@ -151,7 +151,7 @@ class LoftQConfig(QuantizedLoraConfig):
                 f"A LoftQ adapter writes its quantised base to {folder / OWN_BASE}, which holds something else. Give "
                 "the adapter a folder of its own."
             )
-        super().finish_export(saved, model, name, folder)
+        super()._finish_export(saved, model, name, folder)
         saved.notes["settings"]["num_iter"], saved.notes[DIGEST] = self.num_iter, packed_digest(transformer)
         saved.options["base_model_name_or_path"] = str(folder.absolute() / OWN_BASE)
         partial = folder / f".{OWN_BASE}.partial"
@@ -167,7 +167,7 @@ class LoftQConfig(QuantizedLoraConfig):
         partial.rmdir()
 
     @classmethod
-    def from_saved(cls, saved: Saved, options: dict[str, Any], model: nn.Module, **common: Any) -> PeftConfig:
+    def _from_saved(cls, saved: Saved, options: dict[str, Any], model: nn.Module, **common: Any) -> PeftConfig:
         if saved.notes.get(DIGEST) != packed_digest(model):
             raise SettingError(
                 "This LoftQ adapter fits only the quantised base that was made with it. Use load_model on the "
@@ -175,7 +175,7 @@ class LoftQConfig(QuantizedLoraConfig):
             )
         # The start that peft is told of only keeps it from quantising again.
         options.pop("init_lora_weights", None)
-        config = super().from_saved(saved, options, model, **common)
+        config = super()._from_saved(saved, options, model, **common)
         vars(config)["_is_restoring"] = True
         return config
 

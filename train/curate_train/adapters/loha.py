@@ -37,17 +37,17 @@ class LohaConfig(PeftConfig):
         check_number(self, "r", low=1, whole=True)
         check_positive(self, "loha_alpha")
 
-    def adapter_for(self, layer: nn.Module, generator: torch.Generator) -> Adapter:
+    def _adapter_for(self, layer: nn.Module, generator: torch.Generator) -> Adapter:
         return LohaLayer(*shape_of(layer), self.r, self.loha_alpha / self.r, generator)
 
-    def finish_export(self, saved: Saved, model: Any, name: str, folder: Path) -> None:
+    def _finish_export(self, saved: Saved, model: Any, name: str, folder: Path) -> None:
         del saved.options["fan_in_fan_out"]
 
-    def to_peft(self) -> dict[str, Any]:
+    def _to_peft(self) -> dict[str, Any]:
         return {"peft_type": "LOHA", "r": self.r, "alpha": self.loha_alpha}
 
     @classmethod
-    def from_peft(cls, options: dict[str, Any], **common: Any) -> Self:
+    def _from_peft(cls, options: dict[str, Any], **common: Any) -> Self:
         for without_effect in ("init_weights", "use_effective_conv2d"):
             options.pop(without_effect, None)
         return cls(**take(options, {"r": "r", "alpha": "loha_alpha"}), **common)
@@ -64,7 +64,7 @@ class LohaLayer(LowRank):
         # With a high rank, the factors would be larger than the change itself.
         self._is_thin = r * r * (inputs + outputs) <= inputs * outputs
 
-    def factors(self) -> tuple[Tensor, Tensor, float]:
+    def _factors(self) -> tuple[Tensor, Tensor, float]:
         down = (self.hada_w1_b[:, None] * self.hada_w2_b[None]).flatten(0, 1)
         up = (self.hada_w1_a[:, :, None] * self.hada_w2_a[:, None]).flatten(1)
         return down, up, self.scale
@@ -78,8 +78,8 @@ class LohaLayer(LowRank):
     def _addition(self, x: Tensor) -> Tensor:
         return super()._addition(x) if self._is_thin else linear(x, self._change().to(x.dtype))
 
-    def merged(self, weight: Tensor) -> Tensor:
+    def _merged(self, weight: Tensor) -> Tensor:
         return weight + self._change()
 
-    def stored(self) -> dict[str, Tensor]:
+    def _stored(self) -> dict[str, Tensor]:
         return dict(self.named_parameters())

@@ -50,7 +50,7 @@ class LokrConfig(PeftConfig):
             first = next(side for side in range(min(first or size, isqrt(size)), 0, -1) if size % side == 0)
         return first, size // first
 
-    def adapter_for(self, layer: nn.Module, generator: torch.Generator) -> Adapter:
+    def _adapter_for(self, layer: nn.Module, generator: torch.Generator) -> Adapter:
         def parts(name: str, rows: int, columns: int, may_factor: bool) -> dict[str, Tensor]:
             if may_factor and 2 * self.r < max(rows, columns):
                 return {f"{name}_a": uniform(rows, self.r, generator), f"{name}_b": uniform(self.r, columns, generator)}
@@ -61,15 +61,15 @@ class LokrConfig(PeftConfig):
         next(iter(first.values())).zero_()
         return LokrLayer(first | parts("lokr_w2", rows[1], columns[1], True), self.alpha / self.r)
 
-    def finish_export(self, saved: Saved, model: Any, name: str, folder: Path) -> None:
+    def _finish_export(self, saved: Saved, model: Any, name: str, folder: Path) -> None:
         del saved.options["fan_in_fan_out"]
 
-    def to_peft(self) -> dict[str, Any]:
+    def _to_peft(self) -> dict[str, Any]:
         split = {"decompose_factor": self.decompose_factor or -1, "decompose_both": self.decompose_both}
         return {"peft_type": "LOKR", "r": self.r, "alpha": self.alpha, **split}
 
     @classmethod
-    def from_peft(cls, options: dict[str, Any], **common: Any) -> Self:
+    def _from_peft(cls, options: dict[str, Any], **common: Any) -> Self:
         for without_effect in ("init_weights", "use_effective_conv2d", "rank_dropout_scale"):
             options.pop(without_effect, None)
         factor = options.pop("decompose_factor", -1)
@@ -85,12 +85,12 @@ class LokrLayer(Adapter):
         self.scale = scale
 
     def _whole(self, name: str) -> Tensor:
-        parts = self.stored()
+        parts = self._stored()
         return parts[name] if name in parts else parts[f"{name}_a"] @ parts[f"{name}_b"]
 
     def forward(self, base: nn.Module, x: Tensor) -> Tensor:
         output: Tensor = base(x)
-        parts, dtype = self.stored(), output.dtype
+        parts, dtype = self._stored(), output.dtype
         first = (self._whole("lokr_w1") * self.scale).to(dtype)
         inner = parts["lokr_w2" if "lokr_w2" in parts else "lokr_w2_b"].to(dtype)
         folded = x.to(dtype).reshape(-1, first.shape[1], inner.shape[1])
@@ -100,8 +100,8 @@ class LokrLayer(Adapter):
             change = linear(change, parts["lokr_w2_a"].to(dtype))
         return output + change.view(output.shape)
 
-    def merged(self, weight: Tensor) -> Tensor:
+    def _merged(self, weight: Tensor) -> Tensor:
         return weight + torch.kron(self._whole("lokr_w1") * self.scale, self._whole("lokr_w2"))
 
-    def stored(self) -> dict[str, Tensor]:
+    def _stored(self) -> dict[str, Tensor]:
         return dict(self.named_parameters())

@@ -89,15 +89,15 @@ class LoraConfig(PeftConfig):
         kind: type[LoraConfig] = getattr(curate_train, CONFIG_NAMES[PeftType.LOFTQ])
         return kind(**{name: value for name, value in vars(self).items() if name != "init_lora_weights"})
 
-    def adapters_for(self, model: nn.Module) -> dict[str, Adapter]:
-        layers = self.layers_in(model)
+    def _adapters_for(self, model: nn.Module) -> dict[str, Adapter]:
+        layers = self._layers_in(model)
         ranks, alphas = (self._by_layer(name, list(layers)) for name in ("rank_pattern", "alpha_pattern"))
         adapters = {}
         for path, layer in layers.items():
             r, alpha = ranks.get(path, self.r), alphas.get(path, self.lora_alpha)
             alpha *= math.sqrt(r) if self.use_rslora else 1
             own = replace(self, r=r, lora_alpha=alpha, use_rslora=False, rank_pattern={}, alpha_pattern={})
-            adapters[path] = own.adapter_for(layer, self.generator_for(path))
+            adapters[path] = own._adapter_for(layer, self._generator_for(path))
         return adapters
 
     def _by_layer(self, name: str, paths: list[str]) -> dict[str, Any]:
@@ -108,7 +108,7 @@ class LoraConfig(PeftConfig):
             values = dict.fromkeys(found, value) | values
         return values
 
-    def start(self, outputs: int, inputs: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    def _start(self, outputs: int, inputs: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         """A and B."""
         if self.init_lora_weights == InitLoraWeights.GAUSSIAN:
             down = torch.empty(self.r, inputs).normal_(std=1 / self.r, generator=generator)
@@ -116,10 +116,10 @@ class LoraConfig(PeftConfig):
             down = uniform(self.r, inputs, generator)
         return down, torch.zeros(outputs, self.r)
 
-    def adapter_for(self, layer: nn.Module, generator: torch.Generator) -> Adapter:
-        return LoraLayer(*self.start(*shape_of(layer), generator), self.lora_alpha, self.lora_dropout)
+    def _adapter_for(self, layer: nn.Module, generator: torch.Generator) -> Adapter:
+        return LoraLayer(*self._start(*shape_of(layer), generator), self.lora_alpha, self.lora_dropout)
 
-    def trained_biases(self, model: nn.Module, paths: Sequence[str]) -> list[str]:
+    def _trained_biases(self, model: nn.Module, paths: Sequence[str]) -> list[str]:
         if self.bias_mode == BiasMode.NONE:
             return []
         biased = [path for path, module in plain_modules(model) if module._parameters.get("bias") is not None]
@@ -127,7 +127,7 @@ class LoraConfig(PeftConfig):
             refuse(self, "bias_mode", '"none" where the layers have no biases')
         return chosen
 
-    def to_peft(self) -> dict[str, Any]:
+    def _to_peft(self) -> dict[str, Any]:
         whole = float(self.lora_alpha).is_integer()
         return {
             "peft_type": "LORA",
@@ -139,13 +139,13 @@ class LoraConfig(PeftConfig):
         } | {name: value for name in _EXTRAS if (value := getattr(self, name))}
 
     @classmethod
-    def from_saved(cls, saved: Saved, options: dict[str, Any], model: nn.Module, **common: Any) -> PeftConfig:
+    def _from_saved(cls, saved: Saved, options: dict[str, Any], model: nn.Module, **common: Any) -> PeftConfig:
         if options.get("rank_pattern") or options.get("alpha_pattern"):
-            drop_idle_patterns(options, list(LoraConfig(**common).layers_in(model)))
-        return super().from_saved(saved, options, model, **common)
+            drop_idle_patterns(options, list(LoraConfig(**common)._layers_in(model)))
+        return super()._from_saved(saved, options, model, **common)
 
     @classmethod
-    def from_peft(cls, options: dict[str, Any], **common: Any) -> Self:
+    def _from_peft(cls, options: dict[str, Any], **common: Any) -> Self:
         own = take(options, {"r": "r", "lora_alpha": "lora_alpha", "lora_dropout": "lora_dropout", "bias": "bias_mode"})
         own |= {name: value for name, value in take(options, {name: name for name in _EXTRAS}).items() if value}
         # Any other start also changed the base weights, so it stays behind and is refused.
@@ -165,10 +165,10 @@ class LoraLayer(LowRank):
     def scale(self) -> float:
         return self.alpha / self.r
 
-    def factors(self) -> tuple[Tensor, Tensor, float]:
+    def _factors(self) -> tuple[Tensor, Tensor, float]:
         return self.lora_A, self.lora_B, self.scale
 
-    def stored(self) -> dict[str, Tensor]:
+    def _stored(self) -> dict[str, Tensor]:
         return {"lora_A.weight": self.lora_A, "lora_B.weight": self.lora_B}
 
     def extra_repr(self) -> str:

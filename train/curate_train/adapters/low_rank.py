@@ -23,20 +23,20 @@ class LowRank(Adapter):
     dropout: float = 0.0
 
     @abstractmethod
-    def factors(self) -> tuple[Tensor, Tensor, float]:
+    def _factors(self) -> tuple[Tensor, Tensor, float]:
         """down, up and scale."""
 
-    def refer_to(self, name: str, companion: nn.Module) -> None:
+    def _refer_to(self, name: str, companion: nn.Module) -> None:
         """As an attribute that is no submodule, so that the model holds and saves the companion once."""
         vars(self)[name] = companion
 
-    def projection(self, base: nn.Module) -> Projection | None:
+    def _projection(self, base: nn.Module) -> Projection | None:
         return self._fused(base)
 
     def _fused(self, base: Any) -> Projection | None:
         if torch.compiler.is_compiling() or (self.training and self.dropout) or not is_frozen_and_plain(base):
             return None
-        return Projection(partial(matrix, base), base.bias, *self.factors())
+        return Projection(partial(matrix, base), base.bias, *self._factors())
 
     def forward(self, base: nn.Module, x: Tensor) -> Tensor:
         if (projection := self._fused(base)) is not None:
@@ -45,9 +45,9 @@ class LowRank(Adapter):
         return output + self._addition(dropout(x, self.dropout, self.training).to(output.dtype))
 
     def _addition(self, x: Tensor) -> Tensor:
-        down, up, scale = self.factors()
+        down, up, scale = self._factors()
         return linear(linear(x, down.to(x.dtype)), (up * scale).to(x.dtype))
 
-    def merged(self, weight: Tensor) -> Tensor:
-        down, up, scale = self.factors()
+    def _merged(self, weight: Tensor) -> Tensor:
+        down, up, scale = self._factors()
         return torch.addmm(weight, up.float(), down.float(), alpha=scale)

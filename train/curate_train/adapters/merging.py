@@ -41,7 +41,7 @@ def _share_rounded_away(layers: Mapping[str, AdaptedLayer], adapters: Mapping[st
     lost = whole = 0.0
     for path, adapter in adapters.items():
         if (weight := matrix(layers[path].base_layer)).itemsize < 4 and not weight.is_meta:
-            merged = adapter.merged(weight.float())
+            merged = adapter._merged(weight.float())
             change = merged - weight
             lost += float(((merged - merged.to(weight.dtype)) * change).sum())
             whole += float(change.square().sum())

@@ -42,8 +42,8 @@ class PeftModel(nn.Module):
             raise SettingError("This model has adapters already. Use add_adapter, or merge_and_unload first.")
         refuse_deployed(model.parameters())
         self.wrapped = model
-        self.companions = nn.ModuleDict()
-        self.own_weights = OwnWeights()
+        self._companions = nn.ModuleDict()
+        self._own_weights = OwnWeights()
         self.training = model.training
         self.peft_config: dict[str, PeftConfig] = {}
         self.active_adapter: str | None = None
@@ -84,7 +84,7 @@ class PeftModel(nn.Module):
         """`adapter_names` has one for each row, in the place of the active adapter. None is the base model."""
         if adapter_names is not None:
             return request_of(self, adapter_names).call(*arguments, **keywords)
-        companion = self.companion or _NO_COMPANION
+        companion = self._active_companion or _NO_COMPANION
         companion.before_call()
         try:
             return companion.call(self.wrapped, *arguments, **keywords)
@@ -94,7 +94,7 @@ class PeftModel(nn.Module):
     def generate(self, *arguments: Any, adapter_names: Names = None, **keywords: Any) -> Any:
         if adapter_names is not None:
             return request_of(self, adapter_names).generate(*arguments, **keywords)
-        return (self.companion or _NO_COMPANION).generate(self.wrapped, *arguments, **keywords)
+        return (self._active_companion or _NO_COMPANION).generate(self.wrapped, *arguments, **keywords)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -108,12 +108,12 @@ class PeftModel(nn.Module):
                 module.eval()
 
     @property
-    def companion(self) -> Companion | None:
+    def _active_companion(self) -> Companion | None:
         """That of the active adapter."""
         return self._companion(self.active_adapter)
 
     def _companion(self, name: str | None) -> Companion | None:
-        return cast(Companion | None, self.companions._modules.get(name or ""))
+        return cast(Companion | None, self._companions._modules.get(name or ""))
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -147,17 +147,17 @@ class PeftModel(nn.Module):
         if name in self.peft_config:
             raise SettingError(f"There is an adapter named {name!r} already.")
         whole_modules(self.wrapped, config.modules_to_save)  # A wrong name is refused before the base changes.
-        config.prepare_base(self.wrapped)
-        adapters = config.adapters_for(self.wrapped)
-        own = [f"{path}.bias" for path in config.trained_biases(self.wrapped, list(adapters))]
+        config._prepare_base(self.wrapped)
+        adapters = config._adapters_for(self.wrapped)
+        own = [f"{path}.bias" for path in config._trained_biases(self.wrapped, list(adapters))]
         own += whole_modules(self.wrapped, config.modules_to_save)
-        if (companion := config.companion_for(self.wrapped, adapters)) is not None:
+        if (companion := config._companion_for(self.wrapped, adapters)) is not None:
             device = next(self.wrapped.parameters()).device
-            self.companions[name] = companion.to(device).train(self.training).requires_grad_(False)
+            self._companions[name] = companion.to(device).train(self.training).requires_grad_(False)
         for path, adapter in adapters.items():
             layer = self._layer_at(path)
             layer.adapters[name] = adapter.to(next(layer.base_layer.parameters()).device).train(self.training)
-        self.own_weights.add(name, self.wrapped, own)
+        self._own_weights.add(name, self.wrapped, own)
         self.peft_config[name] = config
         for adapter in adapters.values():
             adapter.requires_grad_(False)
@@ -165,7 +165,7 @@ class PeftModel(nn.Module):
     def _train_whole(self, path: str) -> None:
         """Add a module to the active adapter, as if `modules_to_save` had named it."""
         name = self._check_name(self.active_adapter)
-        self.own_weights.add(name, self.wrapped, whole_modules(self.wrapped, [path]))
+        self._own_weights.add(name, self.wrapped, whole_modules(self.wrapped, [path]))
         self.peft_config[name] = _training_whole(self.peft_config[name], [path])
         self.set_active_adapter(name)
 
@@ -190,15 +190,15 @@ class PeftModel(nn.Module):
         self._note_unfrozen()
         self._switch(name)
         self.requires_grad_(False)
-        for part in filter(None, [*self._adapters(name).values(), self.companion]):
+        for part in filter(None, [*self._adapters(name).values(), self._active_companion]):
             part.requires_grad_(True)
-        for weight in self.own_weights.of(name).values():
+        for weight in self._own_weights.of(name).values():
             weight.requires_grad_(True)
 
     def _note_unfrozen(self) -> set[str]:
         """The paths of the base model's weights that have been seen unfrozen, and so may have changed."""
-        self.own_weights.adopt(self.wrapped, self.active_adapter)
-        weights = base_check.base_weights(self.wrapped, self.own_weights.originals)
+        self._own_weights.adopt(self.wrapped, self.active_adapter)
+        weights = base_check.base_weights(self.wrapped, self._own_weights.originals)
         self._unfrozen |= {path for path, weight in weights.items() if weight.requires_grad}
         return self._unfrozen & weights.keys()
 
@@ -220,8 +220,8 @@ class PeftModel(nn.Module):
             self._switch(before)
 
     def _switch(self, name: str | None) -> None:
-        self.own_weights.adopt(self.wrapped, self.active_adapter)
-        self.own_weights.switch(self.wrapped, name)
+        self._own_weights.adopt(self.wrapped, self.active_adapter)
+        self._own_weights.switch(self.wrapped, name)
         for layer in self._layers.values():
             layer.active = name
         self.active_adapter = name
@@ -238,7 +238,7 @@ class PeftModel(nn.Module):
             path: cast(Adapter, each.adapters[name]) for path, each in self._layers.items() if name in each.adapters
         }
 
-    def while_training(self) -> Any:
+    def _while_training(self) -> Any:
         """The loop holds this context open."""
         return sharing_inputs(self.wrapped)
 
@@ -254,7 +254,7 @@ class PeftModel(nn.Module):
                 "This PeftModel was merged, and has no adapter to train. Use the model that merge_and_unload returned."
             )
         self._note_unfrozen()
-        return self.companion if trains and self.companion is not None else StepHooks()
+        return self._active_companion if trains and self._active_companion is not None else StepHooks()
 
     def get_trainable_parameter_count(self) -> int:
         return sum(weight.numel() for weight in self.parameters() if weight.requires_grad)
@@ -263,7 +263,7 @@ class PeftModel(nn.Module):
         """A module that holds packed weights says with `logical_numel()` how many its own parameters stand for."""
         packed = [module for module in self.modules() if hasattr(type(module), "logical_numel")]
         within = {weight for module in packed for weight in module.parameters()}
-        weights = {*self.wrapped.parameters(), *self.companions.parameters()}
+        weights = {*self.wrapped.parameters(), *self._companions.parameters()}
         plain = sum(weight.numel() for weight in weights - within)
         return plain + sum(cast(Any, module).logical_numel() for module in packed)
 
@@ -286,7 +286,7 @@ class PeftModel(nn.Module):
     def _load(self, name: str, saved: Saved, folder: Path, check_base: bool = True) -> None:
         _check_new_name(name)
         if check_base:
-            base_check.check_base(saved, self.wrapped, self.own_weights.originals, folder)
+            base_check.check_base(saved, self.wrapped, self._own_weights.originals, folder)
         arriving = "arriving" + "_" * max(map(len, [name, *self.peft_config]))
         self.add_adapter(arriving, files.config_of(saved, self.wrapped, folder))
         self._fill(arriving, saved, folder)
@@ -304,10 +304,10 @@ class PeftModel(nn.Module):
         self._remove(new)
         for path in self._adapters(old):
             self._layers[path].adapters[new] = self._layers[path].adapters.pop(old)
-        if old in self.companions:
-            self.companions[new] = self.companions.pop(old)
+        if old in self._companions:
+            self._companions[new] = self._companions.pop(old)
         self.peft_config[new] = self.peft_config.pop(old)
-        self.own_weights.rename(old, new)
+        self._own_weights.rename(old, new)
         if active == new:
             self.set_active_adapter(new)
         else:
@@ -318,9 +318,9 @@ class PeftModel(nn.Module):
             del self._layers[path].adapters[name]
             if not self._layers[path].adapters:
                 self.wrapped.set_submodule(path, self._layers.pop(path).base_layer)
-        self.companions._modules.pop(name, None)
+        self._companions._modules.pop(name, None)
         self.peft_config.pop(name, None)
-        self.own_weights.remove(name)
+        self._own_weights.remove(name)
 
     def merge_and_unload(self, dtype: torch.dtype | None = None) -> Any:
         """The plain model, with the active adapter in its weights. This wrapper is of no use afterwards.
@@ -349,7 +349,7 @@ class PeftModel(nn.Module):
         for path, weight in self.wrapped.named_parameters():
             weight.requires_grad_(weight.is_floating_point() and path not in self._was_frozen)
         self._layers, self.peft_config, self.active_adapter, self._unfrozen = {}, {}, None, set()
-        self.companions, self.own_weights = nn.ModuleDict(), OwnWeights()
+        self._companions, self._own_weights = nn.ModuleDict(), OwnWeights()
         return self.wrapped
 
     def save_pretrained(self, *_: Any, **__: Any) -> None:

@@ -50,7 +50,7 @@ class PrefixTuningConfig(VirtualTokenConfig):
         check_number(self, "encoder_hidden_size", low=1, whole=True, optional=True)
 
     @staticmethod
-    def sizes_in(model: nn.Module) -> dict[str, int]:
+    def _sizes_in(model: nn.Module) -> dict[str, int]:
         transformer = transformer_of(model)
         config = transformer.config.get_text_config()
         kinds = set(getattr(config, "layer_types", None) or ())
@@ -60,8 +60,8 @@ class PrefixTuningConfig(VirtualTokenConfig):
         width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         return {"num_layers": config.num_hidden_layers, "num_attention_heads": heads, "token_dim": heads * width}
 
-    def companion_for(self, model: nn.Module, adapters: Mapping[str, Adapter]) -> "Prefix":
-        sizes, generator = self.sizes_in(model), self.generator_for(KEY)
+    def _companion_for(self, model: nn.Module, adapters: Mapping[str, Adapter]) -> "Prefix":
+        sizes, generator = self._sizes_in(model), self._generator_for(KEY)
         layers, heads, width = sizes["num_layers"], sizes["num_attention_heads"], sizes["token_dim"]
         count, outputs = self.num_virtual_tokens, 2 * layers * width
         if (hidden := self.encoder_hidden_size) is None:
@@ -93,7 +93,7 @@ class Prefix(Leader):
         with torch.autocast(self.embeddings.device.type, enabled=False):
             return linear(linear(self.embeddings.float(), inner, inner_bias).tanh(), outer, outer_bias)
 
-    def stored(self) -> dict[str, Tensor]:
+    def _stored(self) -> dict[str, Tensor]:
         return {KEY: self.table()}
 
     def lead(self, ids: Tensor, layout: Layout) -> tuple[Tensor, Layout]:

@@ -57,13 +57,13 @@ class PromptTuningConfig(VirtualTokenConfig):
             refuse(self, "prompt_tuning_init_text", "the text that the prompt starts as")
 
     @staticmethod
-    def sizes_in(model: nn.Module) -> dict[str, int]:
+    def _sizes_in(model: nn.Module) -> dict[str, int]:
         return {"token_dim": transformer_of(model).get_input_embeddings().weight.shape[1]}
 
     @torch.no_grad()
-    def companion_for(self, model: nn.Module, adapters: Mapping[str, Adapter]) -> "SoftPrompt":
+    def _companion_for(self, model: nn.Module, adapters: Mapping[str, Adapter]) -> "SoftPrompt":
         # Through the module and not from its weight, as some scale what they look up.
-        embed, generator = transformer_of(model).get_input_embeddings(), self.generator_for(KEY)
+        embed, generator = transformer_of(model).get_input_embeddings(), self._generator_for(KEY)
         (vocabulary, width), device = embed.weight.shape, embed.weight.device
         if self.prompt_tuning_init == PromptTuningInit.TEXT:
             return SoftPrompt(embed(torch.tensor(self._text_ids(model, vocabulary), device=device)).float())
@@ -96,7 +96,7 @@ class SoftPrompt(Leader):
         super().__init__()
         self.embeddings, self.count = nn.Parameter(start), len(start)
 
-    def stored(self) -> dict[str, Tensor]:
+    def _stored(self) -> dict[str, Tensor]:
         return {KEY: self.embeddings}
 
     def lead(self, ids: Tensor, layout: Layout) -> tuple[Tensor, Layout]:

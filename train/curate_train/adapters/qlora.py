@@ -49,10 +49,10 @@ class QuantizedLoraConfig(LoraConfig):
                 refuse(self, "compute_dtype", f"None or one of {', '.join(_DTYPES)}")
             object.__setattr__(self, "compute_dtype", _DTYPES[name])
 
-    def prepare_base(self, model: nn.Module) -> None:
+    def _prepare_base(self, model: nn.Module) -> None:
         name = type(self).__name__
         # Whatever is wrong with the settings must show before the base changes.
-        self.trained_biases(model, list(self.adapters_for(model)))
+        self._trained_biases(model, list(self._adapters_for(model)))
         in_use = any(isinstance(module, AdaptedLayer) for module in model.modules())
         if not (layers := quantized_layers(model).values()):
             if in_use:
@@ -81,19 +81,19 @@ class QuantizedLoraConfig(LoraConfig):
     def _quantize(self, model: nn.Module) -> None:
         quantize_model(model, lambda path, layer: pack_weight(path, layer, layer.weight, self.double_quant))
 
-    def finish_export(self, saved: Saved, model: Any, name: str, folder: Path) -> None:
-        super().finish_export(saved, model, name, folder)
+    def _finish_export(self, saved: Saved, model: Any, name: str, folder: Path) -> None:
+        super()._finish_export(saved, model, name, folder)
         dtype = name_of(self.compute_dtype) if isinstance(self.compute_dtype, torch.dtype) else None
         saved.notes |= quantization_notes(model)
         saved.notes.setdefault("settings", {}).update(double_quant=self.double_quant, compute_dtype=dtype)
 
     @classmethod
-    def from_saved(cls, saved: Saved, options: dict[str, Any], model: nn.Module, **common: Any) -> PeftConfig:
+    def _from_saved(cls, saved: Saved, options: dict[str, Any], model: nn.Module, **common: Any) -> PeftConfig:
         """Quantising cannot be undone, so a folder that does not fit is refused before it."""
-        config = super().from_saved(saved, options, model, **common)
+        config = super()._from_saved(saved, options, model, **common)
         if not quantized_layers(model):
-            adapters = config.adapters_for(model).items()
-            ours = {f"{PREFIX}{path}.{key}": own for path, each in adapters for key, own in each.stored().items()}
+            adapters = config._adapters_for(model).items()
+            ours = {f"{PREFIX}{path}.{key}": own for path, each in adapters for key, own in each._stored().items()}
             if mismatch := mismatch_of({key: each for key, each in saved.tensors.items() if ".lora_" in key}, ours):
                 raise SettingError(f"The adapter does not fit this model: {mismatch}.")
         return config

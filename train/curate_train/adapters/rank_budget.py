@@ -44,7 +44,7 @@ class RankBudget(Companion):
         return [weight for layer in self._adapters for weight in (layer.lora_A, layer.lora_B, layer.lora_E)]
 
     def before_run(self, total_steps: int) -> None:
-        if total_steps < (end := self._config.pruning_span()[1]) and not self.is_fixed:
+        if total_steps < (end := self._config._pruning_span()[1]) and not self.is_fixed:
             logging.getLogger("curate").warning(
                 f"The run ends after {total_steps} steps, and AdaLoRA reaches target_r only at step {end}. Set its "
                 f"total_steps to {total_steps}."
@@ -61,7 +61,7 @@ class RankBudget(Companion):
     @torch.no_grad()
     def after_update(self, step: int) -> None:
         if not self.is_fixed:
-            start, end = self._config.pruning_span()
+            start, end = self._config._pruning_span()
             if step < end or step == 1:
                 self._observe()
             if step < end and (step <= start or step % self._config.delta_t):

@@ -96,7 +96,7 @@ def request_of(model: "PeftModel", names: str | Sequence[str | None]) -> Request
     # The model's own weights are those of the active adapter, for every row.
     if (named := {names} if isinstance(names, str) else set(names)) != {model.active_adapter}:
         for name in named | {model.active_adapter}:
-            if name is not None and model.own_weights.of(name):
+            if name is not None and model._own_weights.of(name):
                 raise SettingError(
                     f"The adapter {name!r} trains biases or whole modules, which all rows share. It runs only as the "
                     "active adapter, and while it is active no other does: use set_active_adapter."

@@ -68,8 +68,8 @@ def _merged(layer: AdaptedLayer, weight: Tensor) -> Tensor:
         return weight
     with torch.autocast(weight.device.type, enabled=False):
         if isinstance(layer.base_layer, Conv1D):
-            return adapter.merged(weight.T.float()).T
-        return adapter.merged(weight.float())
+            return adapter._merged(weight.T.float()).T
+        return adapter._merged(weight.float())
 
 
 class _MergedLayer(AdaptedLayer):

@@ -138,7 +138,7 @@ def simplest(part: "Adapter | Factors", base: nn.Module) -> "Adapter | Factors":
 
     Not those of VeRA and LoHa: they are many times the adapter's size, and all other rows would be padded to them.
     """
-    if isinstance(part, Factors) or not hasattr(part, "lora_A") or (projection := part.projection(base)) is None:
+    if isinstance(part, Factors) or not hasattr(part, "lora_A") or (projection := part._projection(base)) is None:
         return part
     return Factors(projection.down, projection.up, projection.scale)
 

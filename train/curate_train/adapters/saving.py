@@ -24,12 +24,12 @@ PREFIX = "base_model.model."
 def stored(model: "PeftModel", name: str) -> dict[str, Tensor]:
     """The live tensors of an adapter, by their keys in peft's files."""
     adapters = model._adapters(name)
-    tensors = {f"{path}.{key}": own for path, each in adapters.items() for key, own in each.stored().items()}
-    for path, weight in model.own_weights.of(name).items():
+    tensors = {f"{path}.{key}": own for path, each in adapters.items() for key, own in each._stored().items()}
+    for path, weight in model._own_weights.of(name).items():
         module, _, leaf = path.rpartition(".")
         tensors[f"{module}.base_layer.{leaf}" if module in adapters else path] = weight
     companion = model._companion(name)
-    return {PREFIX + key: tensor for key, tensor in tensors.items()} | (companion.stored() if companion else {})
+    return {PREFIX + key: tensor for key, tensor in tensors.items()} | (companion._stored() if companion else {})
 
 
 def save(model: "PeftModel", name: str, folder: Path) -> None:
@@ -40,7 +40,7 @@ def save(model: "PeftModel", name: str, folder: Path) -> None:
         )
     saved = _exported(model, name)
     try:
-        model.peft_config[name].finish_export(saved, model, name, folder)
+        model.peft_config[name]._finish_export(saved, model, name, folder)
         files.write_adapter(folder, saved)
         save_tokenizer(model, folder)
     except (OSError, SafetensorError) as error:
@@ -64,14 +64,14 @@ def _exported(model: "PeftModel", name: str) -> Saved:
     if whole:
         options["modules_to_save"] = whole
     extra = {path: weight for weights in changed.values() for path, weight in weights.items()}
-    weights = base_check.base_weights(model.wrapped, model.own_weights.originals)
-    replaced = model.own_weights.of(name).keys() | extra.keys()
+    weights = base_check.base_weights(model.wrapped, model._own_weights.originals)
+    replaced = model._own_weights.of(name).keys() | extra.keys()
     used = {path: weight for path, weight in weights.items() if path not in replaced}
     notes = {"method": str(config.peft_type), base_check.NOTE: base_check.describe(used)} | quantization_notes(model)
     if resized:
         notes[changed_weights.VOCABULARY] = changed_weights.vocabulary_of(model)
     tensors = stored(model, name) | {PREFIX + path: weight for path, weight in extra.items()}
-    return Saved(options | config.to_peft(), tensors, notes)
+    return Saved(options | config._to_peft(), tensors, notes)
 
 
 def fill(model: "PeftModel", name: str, saved: Saved) -> str | None:
@@ -79,7 +79,7 @@ def fill(model: "PeftModel", name: str, saved: Saved) -> str | None:
     tensors, live = dict(saved.tensors), stored(model, name)
     # peft adds the whole weight of an adapted head, and of embeddings that were resized.
     if others := tensors.keys() - live.keys():
-        weights = base_check.base_weights(model.wrapped, model.own_weights.originals)
+        weights = base_check.base_weights(model.wrapped, model._own_weights.originals)
         for key in sorted(others):
             if (ours := weights.get(key.removeprefix(PREFIX).replace(".base_layer.", "."))) is not None:
                 theirs = tensors.pop(key)

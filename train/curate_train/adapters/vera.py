@@ -36,26 +36,26 @@ class VeraConfig(PeftConfig):
         check_positive(self, "d_initial")
         check_dropout(self, "vera_dropout")
 
-    def adapter_for(self, layer: nn.Module, generator: torch.Generator) -> Adapter:
+    def _adapter_for(self, layer: nn.Module, generator: torch.Generator) -> Adapter:
         return VeraLayer(*shape_of(layer), self)
 
-    def companion_for(self, model: nn.Module, adapters: Mapping[str, Adapter]) -> Companion:
+    def _companion_for(self, model: nn.Module, adapters: Mapping[str, Adapter]) -> Companion:
         return _Shared([cast(VeraLayer, each) for each in adapters.values()], self.projection_rank, self.seed)
 
-    def to_peft(self) -> dict[str, Any]:
+    def _to_peft(self) -> dict[str, Any]:
         own = {"d_initial": self.d_initial, "vera_dropout": self.vera_dropout, "projection_prng_key": self.seed}
         return {"peft_type": "VERA", "r": self.projection_rank, "save_projection": True, **own}
 
     @classmethod
-    def from_saved(cls, saved: Saved, options: dict[str, Any], model: nn.Module, **common: Any) -> PeftConfig:
+    def _from_saved(cls, saved: Saved, options: dict[str, Any], model: nn.Module, **common: Any) -> PeftConfig:
         is_seeded = not options.pop("save_projection", True)
-        config = cls.from_peft(options, **common)
+        config = cls._from_peft(options, **common)
         if is_seeded:
-            saved.tensors = config.companion_for(model, config.adapters_for(model)).stored() | saved.tensors
+            saved.tensors = config._companion_for(model, config._adapters_for(model))._stored() | saved.tensors
         return config
 
     @classmethod
-    def from_peft(cls, options: dict[str, Any], **common: Any) -> Self:
+    def _from_peft(cls, options: dict[str, Any], **common: Any) -> Self:
         options.pop("init_weights", None)
         if options.get("bias") == "none":
             del options["bias"]
@@ -72,11 +72,11 @@ class VeraLayer(LowRank):
         self.vera_lambda_d = nn.Parameter(torch.full((config.projection_rank,), float(config.d_initial)))
         self.outputs, self.inputs, self.dropout = outputs, inputs, config.vera_dropout
 
-    def factors(self) -> tuple[Tensor, Tensor, float]:
+    def _factors(self) -> tuple[Tensor, Tensor, float]:
         down, up = self.shared.vera_A[:, : self.inputs], self.shared.vera_B[: self.outputs]
         return down * self.vera_lambda_d[:, None], up * self.vera_lambda_b[:, None], 1.0
 
-    def stored(self) -> dict[str, Tensor]:
+    def _stored(self) -> dict[str, Tensor]:
         return dict(self.named_parameters())
 
 
@@ -93,7 +93,7 @@ class _Shared(Companion):
         for name, shape in (("vera_A", (rank, inputs)), ("vera_B", (outputs, rank))):
             self.register_buffer(name, nn.init.kaiming_uniform_(torch.empty(shape), generator=generator))
         for layer in layers:
-            layer.refer_to("shared", self)
+            layer._refer_to("shared", self)
 
-    def stored(self) -> dict[str, Tensor]:
+    def _stored(self) -> dict[str, Tensor]:
         return {"base_model.vera_A": self.vera_A, "base_model.vera_B": self.vera_B}

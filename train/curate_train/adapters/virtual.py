@@ -50,7 +50,7 @@ class VirtualTokenConfig(PeftConfig):
         if self.target_modules:
             refuse(self, "target_modules", "empty, as virtual tokens belong to no layer")
 
-    def adapters_for(self, model: nn.Module) -> dict[str, Adapter]:
+    def _adapters_for(self, model: nn.Module) -> dict[str, Adapter]:
         transformer = transformer_of(model)
         causal = {module.is_causal for module in transformer.modules() if hasattr(module, "is_causal")}
         if transformer.config.is_encoder_decoder or causal == {False}:
@@ -62,34 +62,34 @@ class VirtualTokenConfig(PeftConfig):
             refuse(self, "num_virtual_tokens", f"below the model's {limit:,} positions")
         return {}
 
-    def adapter_for(self, layer: nn.Module, generator: torch.Generator) -> Adapter:
+    def _adapter_for(self, layer: nn.Module, generator: torch.Generator) -> Adapter:
         raise SettingError(f"{type(self).__name__} adapts no single layer. Give PeftModel the whole model.")
 
     @staticmethod
     @abstractmethod
-    def sizes_in(model: nn.Module) -> dict[str, int]:
+    def _sizes_in(model: nn.Module) -> dict[str, int]:
         """Those of peft's options that describe the model, and decide how the saved numbers are read."""
 
-    def to_peft(self) -> dict[str, Any]:
+    def _to_peft(self) -> dict[str, Any]:
         own = {"num_virtual_tokens": self.num_virtual_tokens, "num_transformer_submodules": 1}
         return {"peft_type": self.peft_type.name, **own}
 
-    def finish_export(self, saved: Saved, model: Any, name: str, folder: Path) -> None:
-        saved.options |= self.sizes_in(model)
+    def _finish_export(self, saved: Saved, model: Any, name: str, folder: Path) -> None:
+        saved.options |= self._sizes_in(model)
         # With no task, peft would load the virtual tokens and then leave them out.
         saved.options["task_type"] = saved.options["task_type"] or "FEATURE_EXTRACTION"
 
     @classmethod
-    def from_saved(cls, saved: Saved, options: dict[str, Any], model: nn.Module, **common: Any) -> PeftConfig:
-        sizes = cls.sizes_in(model)
+    def _from_saved(cls, saved: Saved, options: dict[str, Any], model: nn.Module, **common: Any) -> PeftConfig:
+        sizes = cls._sizes_in(model)
         for name in ("token_dim", "num_layers", "num_attention_heads"):
             if (theirs := options.pop(name, None)) and theirs != sizes.get(name, theirs):
                 base = options.get("base_model_name_or_path") or "a model with no name"
                 raise SettingError(f"it was made for {base}, where {name} is {theirs}. Here it is {sizes[name]}.")
-        return cls.from_peft(options, **common)
+        return cls._from_peft(options, **common)
 
     @classmethod
-    def from_peft(cls, options: dict[str, Any], **common: Any) -> Self:
+    def _from_peft(cls, options: dict[str, Any], **common: Any) -> Self:
         if options.get("num_transformer_submodules") == 1:
             del options["num_transformer_submodules"]
         # A folder holds the finished numbers, however they began or were trained.

@@ -66,7 +66,7 @@ class PaddingFreeBatch(Mapping[str, Any]):
         ids, targets, lengths, origins = sequences_of(rows, max_length)
         return cls(torch.from_numpy(ids)[None], torch.from_numpy(targets)[None], tuple(lengths.tolist()), origins)
 
-    def runnable(self) -> Self:
+    def _runnable(self) -> Self:
         """This batch, or if it is empty, two tokens with no target: models refuse an empty input."""
         if self.seq_lens:
             return self

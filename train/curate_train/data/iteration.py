@@ -68,7 +68,7 @@ class Batches(Arrangement, IterableDataset[PaddingFreeBatch]):
         with closing(self._feed.read(self._position, first, every)) as steps:
             for number, (step, after) in enumerate(steps):
                 if number % every == first:
-                    batch = PaddingFreeBatch.from_rows(step.micro_batches[0]).runnable()
+                    batch = PaddingFreeBatch.from_rows(step.micro_batches[0])._runnable()
                     if worker is None:
                         self._move(after)
                     else:

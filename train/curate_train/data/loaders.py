@@ -153,7 +153,12 @@ class LengthBucketingIterator(Batches):
         data: Any,
         boundaries: Sequence[int] = (128, 256, 512, 1024, 2048),
         batch_size: int | None = None,
-        **settings: Any,
+        *,
+        seed: int | None = None,
+        shuffle: bool | None = None,
+        split: str | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
     ) -> None:
         vars(self).update(data=data, boundaries=boundaries)
         try:
@@ -161,7 +166,9 @@ class LengthBucketingIterator(Batches):
         except SettingError:
             refuse(self, "boundaries", "a rising list of token counts, such as [128, 256, 512]")
         _check_no_buckets(self)
-        super().__init__(batch_size=batch_size, **settings)
+        super().__init__(
+            batch_size=batch_size, seed=seed, shuffle=shuffle, split=split, rank=rank, world_size=world_size
+        )
 
     def _inner(self) -> list[Any]:
         return [self.data]

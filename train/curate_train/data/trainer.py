@@ -51,7 +51,7 @@ def trainer_inputs(loader: Any, args: "TrainingArguments") -> dict[str, Any]:
 def collate(items: list[Any]) -> dict[str, Any]:
     """From a loader's slots, or from the rows of an eval_dataset."""
     rows = to_batch(items) if isinstance(items[0], Mapping) else items[0]
-    return dict(PaddingFreeBatch.from_rows(rows).runnable())
+    return dict(PaddingFreeBatch.from_rows(rows)._runnable())
 
 
 class Slots(IterableDataset[pa.RecordBatch | None]):

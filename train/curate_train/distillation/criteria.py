@@ -52,7 +52,7 @@ class FeatureDistillationLoss(nn.Module):
         differ = student_width != teacher_width
         self.projection = nn.Linear(student_width, teacher_width, bias=False) if differ else None
 
-    def terms(self, student: Tensor, teacher: Tensor) -> Tensor:
+    def _terms(self, student: Tensor, teacher: Tensor) -> Tensor:
         """One for each position."""
         widths = self.student_width, self.teacher_width
         fits = student.shape[:-1] == teacher.shape[:-1] and (student.shape[-1], teacher.shape[-1]) == widths
@@ -61,7 +61,7 @@ class FeatureDistillationLoss(nn.Module):
         return feature_error(student, teacher.detach(), weight, self.normalize)
 
     def forward(self, student: Tensor, teacher: Tensor, mask: Tensor | None = None) -> Tensor:
-        return _mean(self, self.terms(student, teacher), mask)
+        return _mean(self, self._terms(student, teacher), mask)
 
 
 def _check_shapes(owner: nn.Module, fit: bool, student: Tensor, teacher: Tensor, needed: str) -> None:

@@ -54,7 +54,7 @@ class PackedModel:
         self.model, self._needs_logits = model, needs_logits
         self.transformer = transformer_of(model)
         self.config = self.transformer.config.get_text_config()
-        self._adapted: Any = next((each for each in model.modules() if hasattr(type(each), "companion")), None)
+        self._adapted: Any = next((each for each in model.modules() if hasattr(type(each), "_active_companion")), None)
         self.isolates = False
         self._reads_logits = False
         self._scale, self._softcap = 1.0, None
@@ -90,7 +90,7 @@ class PackedModel:
     @property
     def _virtual(self) -> VirtualTokens | None:
         """Looked up each time, as a trainer may switch the adapter off for its reference."""
-        companion = None if self._adapted is None else self._adapted.companion
+        companion = None if self._adapted is None else self._adapted._active_companion
         return companion if isinstance(companion, VirtualTokens) else None
 
     @property

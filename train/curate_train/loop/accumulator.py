@@ -31,10 +31,10 @@ class GradientAccumulator:
                 "apply_update."
             )
         refuse_deployed(parameters := list(parameters))
-        self.parameters = [weight for weight in parameters if weight.requires_grad]
-        if not self.parameters:
+        self._parameters = [weight for weight in parameters if weight.requires_grad]
+        if not self._parameters:
             raise SettingError("Nothing would train: none of the model's parameters requires a gradient.")
-        self._narrow = [weight for weight in self.parameters if weight.element_size() < 4]
+        self._narrow = [weight for weight in self._parameters if weight.element_size() < 4]
         if self._narrow:
             log.warning(
                 f"Weights in {self._narrow[0].dtype} round small updates away. Hold what trains in FP32, as the "
@@ -42,20 +42,20 @@ class GradientAccumulator:
             )
         self._sums: dict[nn.Parameter, Tensor] = {}
         self._shards: dict[nn.Parameter, nn.Parameter] = {}
-        self.mesh: Any = None
-        self.count, self.loss_scale = 0.0, 1.0
+        self._mesh: Any = None
+        self.count, self._loss_scale = 0.0, 1.0
         self.reset()
 
-    def use_local_shards(self) -> list[nn.Parameter]:
+    def _use_local_shards(self) -> list[nn.Parameter]:
         """Parameters for an optimizer that need not know DTensors: for a spread weight, this process's part of it."""
-        for weight in filter(is_spread, self.parameters):
+        for weight in filter(is_spread, self._parameters):
             self._shards[weight] = nn.Parameter(local(weight))
             vars(self._shards[weight])[SHARD_OF] = weight
-        return [self._shards.get(weight, weight) for weight in self.parameters]
+        return [self._shards.get(weight, weight) for weight in self._parameters]
 
     def accumulate(self, loss_sum: Tensor, count: float) -> None:
         """`loss_sum` is the sum, not the mean, of `count` terms."""
-        ranks.before_backward(loss_sum if self.loss_scale == 1 else loss_sum * self.loss_scale).backward()
+        ranks.before_backward(loss_sum if self._loss_scale == 1 else loss_sum * self._loss_scale).backward()
         self.count += count
         for weight in self._narrow:
             if weight.grad is not None:
@@ -79,16 +79,16 @@ class GradientAccumulator:
         called, while the gradients are still there.
         """
         ranks.settle()
-        self._sums |= {weight: weight.grad for weight in self.parameters if weight.grad is not None}
-        reports = ranks.gather((self.count, [weight in self._sums for weight in self.parameters]))
+        self._sums |= {weight: weight.grad for weight in self._parameters if weight.grad is not None}
+        reports = ranks.gather((self.count, [weight in self._sums for weight in self._parameters]))
         count = sum(count for count, _ in reports)
-        used = [weight for place, weight in enumerate(self.parameters) if any(has[place] for _, has in reports)]
+        used = [weight for place, weight in enumerate(self._parameters) if any(has[place] for _, has in reports)]
         if not count or not used:
             self.reset()
             return None
         sums = [self._sums[w] if w in self._sums else torch.zeros_like(w, dtype=torch.float32) for w in used]
-        parts, count = [*map(local, sums)], count * self.loss_scale
-        sum_over_ranks(used, parts, self.mesh)
+        parts, count = [*map(local, sums)], count * self._loss_scale
+        sum_over_ranks(used, parts, self._mesh)
         norm = total_norm(used, parts) / count
         if math.isfinite(norm):
             clipped = min(1.0, max_grad_norm / (norm + 1e-6)) if max_grad_norm else 1.0
@@ -106,5 +106,5 @@ class GradientAccumulator:
 
     def reset(self) -> None:
         self._sums, self.count = {}, 0.0
-        for weight in (*self.parameters, *self._shards.values()):
+        for weight in (*self._parameters, *self._shards.values()):
             weight.grad = None

@@ -53,12 +53,12 @@ class CheckpointManager:
         check_flags(self, "lower_is_better")
 
     @property
-    def folder(self) -> Path:
+    def _folder(self) -> Path:
         return Path(self.checkpoint_dir).expanduser()
 
     def checkpoints(self) -> list[Path]:
         """Oldest first."""
-        found = (path for path in self.folder.glob("step-*") if _NAME.fullmatch(path.name) and path.is_dir())
+        found = (path for path in self._folder.glob("step-*") if _NAME.fullmatch(path.name) and path.is_dir())
         return sorted(found, key=_age)
 
     def best(self) -> Path | None:
@@ -88,7 +88,7 @@ class CheckpointManager:
         extra: Any = None,
     ) -> Path | None:
         """Save if `step` is a multiple of the interval, or `metrics` are the best so far."""
-        if not self.is_due(step, metrics):
+        if not self._is_due(step, metrics):
             return None
         path, name = self.save(model, step, metrics, optimizer=optimizer, extra=extra), self.save_on_best_metric
         if name is not None and name not in (metrics or {}) and ranks.is_first() and self.best() is None:
@@ -96,7 +96,7 @@ class CheckpointManager:
             log.warning(f"No checkpoint is the best yet: save_on_best_metric is {name!r}, and the metrics are {given}.")
         return path
 
-    def is_due(self, step: int, metrics: Mapping[str, Any] | None = None) -> bool:
+    def _is_due(self, step: int, metrics: Mapping[str, Any] | None = None) -> bool:
         score = self._score(metrics or {})
         is_best = score < math.inf and ranks.on_first(lambda: score < min(self._scores().values(), default=math.inf))
         return is_best or step % self.save_every_n_steps == 0
@@ -110,7 +110,7 @@ class CheckpointManager:
         optimizer: Optimizer | None = None,
         extra: Any = None,
     ) -> Path:
-        path = self.folder / f"step-{step:08d}"
+        path = self._folder / f"step-{step:08d}"
         figures = {name: float(value) for name, value in (metrics or {}).items() if hasattr(value, "__float__")}
 
         def make_room() -> None:
@@ -119,7 +119,7 @@ class CheckpointManager:
                     f"{newest} is later than step {step}, and a restore would take it. Restore it first, move it away, "
                     "or choose another checkpoint_dir."
                 )
-            for leftover in self.folder.glob(f"{PARTIAL}*"):
+            for leftover in self._folder.glob(f"{PARTIAL}*"):
                 shutil.rmtree(leftover)
 
         def prune() -> None:
@@ -138,23 +138,28 @@ class CheckpointManager:
         return path
 
     def restore(
+        self, model: nn.Module, optimizer: Optimizer | None = None, *, path: str | os.PathLike[str] | None = None
+    ) -> Restored | None:
+        """Load the newest whole checkpoint, or the one at `path`, in place. None if there is none yet.
+
+        A damaged checkpoint is renamed and passed over. One of another model or optimizer is an error.
+        """
+        return self._restore(model, optimizer, path)
+
+    def _restore(
         self,
         model: nn.Module,
-        optimizer: Optimizer | None = None,
-        *,
+        optimizer: Optimizer | None,
         path: str | os.PathLike[str] | None = None,
         check: Callable[[Restored], None] | None = None,
     ) -> Restored | None:
-        """Load the newest whole checkpoint, or the one at `path`. None if there is none yet.
-
-        `check` can refuse it, by raising, before anything is changed.
-        """
+        """`check` can refuse the checkpoint, by raising, before anything is changed."""
         damaged: list[tuple[Path, Damaged]] = []
         restored = None
         candidates = [Path(path).expanduser()] if path else self.checkpoints()[::-1]
         if len(set(seen := ranks.everyone(tuple(each.name for each in candidates)))) > 1:
             newest = [names[0] if names else None for names in seen]
-            raise SettingError(f"The ranks find different checkpoints in {self.folder}: {newest}. They must share it.")
+            raise SettingError(f"The ranks find different checkpoints in {self._folder}: {newest}. They must share it.")
         for candidate in candidates:
             try:
                 parts = read_state(candidate)

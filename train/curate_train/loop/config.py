@@ -192,7 +192,7 @@ class LoopConfig:
         folder = self.log_dir or self.checkpoint_dir
         return None if folder is None else Path(folder).expanduser()
 
-    def learning_rate_factor(self, done: int, total: int) -> float:
+    def _learning_rate_factor(self, done: int, total: int) -> float:
         """For the step that follows `done` others, as in transformers' schedules."""
         if done < self.warmup_steps:
             return done / self.warmup_steps

@@ -90,18 +90,18 @@ class Loop:
             self._prepare(stack)
             self.checkpoints = self._checkpoint_manager(stack)
             self.accumulator = GradientAccumulator(self.model.parameters())
-            self.accumulator.mesh, self.scaler = self.mesh, None
+            self.accumulator._mesh, self.scaler = self.mesh, None
             if config.precision == "fp16":
                 self.scaler = LossScaler(config.initial_loss_scale, config.loss_scale_window, config.loss_scale_factor)
             self.hooks = hooks_in(self.model)
             rates = {weight: rate for hooks in self.hooks for weight, rate in hooks.learning_rates().items()}
-            self.optimizer = build_optimizer(self.accumulator.use_local_shards(), rates, config, make_optimizer)
+            self.optimizer = build_optimizer(self.accumulator._use_local_shards(), rates, config, make_optimizer)
             self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
             self.identity = identity(run.model, config, self.optimizer, feed.fingerprint) | self.objective.identity()
             if self.eval_feed is not None:
                 self.identity["hash of the evaluation data"] = self.eval_feed.fingerprint[:16]
             check_ranks_agree(self.identity | {"number of steps": total_steps})
-            ranks.copy_from_first([weight for weight in self.accumulator.parameters if not is_spread(weight)])
+            ranks.copy_from_first([weight for weight in self.accumulator._parameters if not is_spread(weight)])
             self.start = StartingWeights(run.model)
             self._resume()
             for hooks in self.hooks:
@@ -128,7 +128,7 @@ class Loop:
             save_on_best_metric=config.best_metric,
             lower_is_better=config._seeks_lowest,
         )
-        stack.enter_context(sole_use(manager.folder))
+        stack.enter_context(sole_use(manager._folder))
         return manager
 
     def _save(self, checkpoints: CheckpointManager) -> None:
@@ -158,7 +158,9 @@ class Loop:
             if found.step > run.total_steps:
                 raise SettingError(f"{found.path} is past this run's last step, {run.total_steps}.")
 
-        if self.checkpoints is None or not (found := self.checkpoints.restore(self.model, self.optimizer, check=check)):
+        if self.checkpoints is None or not (
+            found := self.checkpoints._restore(self.model, self.optimizer, check=check)
+        ):
             return
         self.feed.load_state_dict(found.extra["data"])
         self.objective.load_state_dict(found.extra.get("objective", {}))
@@ -175,7 +177,7 @@ class Loop:
         self._seed(run.step)
         with self.autocast():
             step = next(steps)
-        factor = config.learning_rate_factor(run.step, run.total_steps)
+        factor = config._learning_rate_factor(run.step, run.total_steps)
         for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
             group["lr"] = peak * factor
         figures = self._take(step, run.step + 1)
@@ -192,7 +194,7 @@ class Loop:
             for callback in self.callbacks:
                 callback.on_step_end(run, record)
                 make_plain(record, callback)
-        if self.checkpoints is not None and self.checkpoints.is_due(run.step, record):
+        if self.checkpoints is not None and self.checkpoints._is_due(run.step, record):
             self._save(self.checkpoints)
 
     def _take(self, step: Step, number: int) -> Record:

@@ -69,7 +69,7 @@ def take_step(
     with autocast():
         passes = objective.passes(step.micro_batches)
     if scaler is not None:  # The scale is meant for a mean, and the passes give sums.
-        accumulator.loss_scale = scaler.current_scale / max(1, sum(ranks.gather(sum(work.count for work in passes))))
+        accumulator._loss_scale = scaler.current_scale / max(1, sum(ranks.gather(sum(work.count for work in passes))))
     for work in passes:
         totals.tokens += work.tokens
         if work.count:

@@ -50,8 +50,8 @@ def prepared(
             part.to(device)
         stack.enter_context(master_weights(model, dtype, trains))
         for module in list(model.modules()):
-            if (while_training := getattr(type(module), "while_training", None)) is not None:
-                stack.enter_context(while_training(module))
+            if (context := getattr(type(module), "_while_training", None)) is not None:
+                stack.enter_context(context(module))
         with narrowed():
             if config.fuse_layers and not config._spreads:
                 stack.enter_context(fused_layers(model))

@@ -197,7 +197,7 @@ class Distillation(Objective[Exercise]):
         """Each is the mean over its pairs of layers."""
         if ours.features:
             pairs: Any = zip(self._matchers, ours.features, theirs.features, strict=True)
-            errors = [matcher.terms(own[places], other[places]) for matcher, own, other in pairs]
+            errors = [matcher._terms(own[places], other[places]) for matcher, own, other in pairs]
             yield "feature_loss", self._lesson.feature_weight, torch.stack(errors).mean(0)
         if ours.glances:
             starts = [0, *accumulate(lengths)]

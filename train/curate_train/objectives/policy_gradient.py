@@ -68,12 +68,12 @@ class PolicyGradient(ReplyObjective[Trial]):
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        with super().active(), self._reward.active(self.policy.model):
+        with super().active(), self._reward._active(self.policy.model):
             yield
 
     def identity(self) -> dict[str, Any]:
         # Another Python compiles a function to other code, so there this entry is passed over.
-        return super().identity() | {f"the reward ({sys.implementation.cache_tag})": self._reward.identity()}
+        return super().identity() | {f"the reward ({sys.implementation.cache_tag})": self._reward._identity()}
 
     def passes(self, micro_batches: Sequence[pa.RecordBatch]) -> list[Pass[Trial]]:
         passes = []

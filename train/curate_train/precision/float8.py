@@ -49,7 +49,7 @@ def float8_layers(model: nn.Module, config: FP8TrainingConfig | None = None) -> 
     with ExitStack() as stack:
         # Adapters see this attribute, and call the layer instead of taking its weight into their own fused product.
         for path, layer in layers.items():
-            own = partial(_forward, layer, scales.magnitudes(path, device), roundings)
+            own = partial(_forward, layer, scales._magnitudes(path, device), roundings)
             stack.enter_context(_entry(vars(layer), "forward", own))
         transformer = find_transformer(model)
         # Any other model may call each of its children, as nn.Sequential does.

@@ -75,7 +75,7 @@ class FP8ScaleManager(nn.Module):
         if not isinstance(tensor, Tensor) or not tensor.is_floating_point() or not tensor.numel():
             raise SettingError(f"A scale is for a tensor of floating-point numbers, not {tensor!r:.60}.")
         own = tensor.detach().abs().amax().float()
-        return scale_for(max_value, self.magnitudes(name, tensor.device).largest()[int(backward)], own)
+        return scale_for(max_value, self._magnitudes(name, tensor.device).largest()[int(backward)], own)
 
     @torch.no_grad()
     def update(self, name: str, absmax: Tensor | float, *, backward: bool = False) -> None:
@@ -83,11 +83,11 @@ class FP8ScaleManager(nn.Module):
         is_tensor = isinstance(absmax, Tensor)
         if cast(Tensor, absmax).numel() != 1 if is_tensor else not isinstance(absmax, int | float) or absmax < 0:
             raise SettingError(f"absmax must be one magnitude, such as tensor.abs().max(), not {absmax!r:.60}.")
-        history = self.magnitudes(name, getattr(absmax, "device", None)).history[int(backward)]
+        history = self._magnitudes(name, getattr(absmax, "device", None)).history[int(backward)]
         newest = torch.as_tensor(absmax).to(history).abs().reshape(1)
         history.copy_(torch.where(newest.isfinite(), torch.cat([newest, history[:-1]]), history))
 
-    def magnitudes(self, name: str, device: torch.device | None = None) -> Magnitudes:
+    def _magnitudes(self, name: str, device: torch.device | None = None) -> Magnitudes:
         if not isinstance(name, str) or not name:
             raise SettingError(f"A scale belongs to a layer's name, not to {name!r:.60}.")
         # A module's name has no dots, and the first slash keeps it apart from the attributes.
@@ -132,7 +132,7 @@ class FP8ScaleManager(nn.Module):
         for key in (key for key in state if key.startswith(f"{prefix}/")):
             if (window := state[key].shape[-1]) != self.rolling_window_size:
                 raise InputError(f"These scales have rolling_window_size={window}, not {self.rolling_window_size}.")
-            self.magnitudes(key.removeprefix(f"{prefix}/").removesuffix(".history"))
+            self._magnitudes(key.removeprefix(f"{prefix}/").removesuffix(".history"))
         super()._load_from_state_dict(state, prefix, *others)
 
 

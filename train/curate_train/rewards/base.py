@@ -35,16 +35,16 @@ class RewardFunction(ABC):
     name: str
 
     @abstractmethod
-    def score(self, samples: Sequence[Sample]) -> list[Score]: ...
+    def _scores(self, samples: Sequence[Sample]) -> list[Score]: ...
 
-    def check(self, columns: Collection[str]) -> None:  # noqa: B027
+    def _check(self, columns: Collection[str]) -> None:  # noqa: B027
         """Before any work, refuse samples that have only these keys."""
 
-    def active(self, policy: nn.Module) -> AbstractContextManager[Any]:
+    def _active(self, policy: nn.Module) -> AbstractContextManager[Any]:
         """Open while a trainer runs."""
         return nullcontext()
 
-    def identity(self) -> object:
+    def _identity(self) -> object:
         """As JSON, what must be the same for a checkpoint to belong to a run with this reward."""
         return self.name
 
@@ -55,8 +55,8 @@ class RewardFunction(ABC):
     def __call__(self, completion: str | None = None, **columns: Any) -> float | None:
         """The reward of one completion, or None if it failed."""
         sample = columns if completion is None else columns | {"completion": completion}
-        self.check(list(sample))
-        return self.score([sample])[0].value
+        self._check(list(sample))
+        return self._scores([sample])[0].value
 
 
 def as_reward(reward: object) -> RewardFunction:
@@ -105,7 +105,7 @@ class _Function(RewardFunction):
         self._is_batched = "completions" in self._names
         self._required = [each.name for each in by_name if each.default is each.empty]
 
-    def identity(self) -> object:
+    def _identity(self) -> object:
         """By its own instructions and constants. What it calls, and the values that it closes over, are not seen."""
         given, function = self._function, getattr(self._function, "func", self._function)
         parts = [getattr(function, name, None) for name in ("__code__", "__defaults__", "__kwdefaults__")]
@@ -113,20 +113,20 @@ class _Function(RewardFunction):
         settled = [_settled(tuple(each.items()) if isinstance(each, dict) else each) for each in parts]
         return f"{self.name}, with the code {hashlib.sha256(repr(settled).encode()).hexdigest()[:8]}"
 
-    def check(self, columns: Collection[str]) -> None:
+    def _check(self, columns: Collection[str]) -> None:
         renamed = _BATCHED if self._is_batched else {}
         require(self.name, [renamed.get(name, name) for name in self._required], columns)
 
-    def score(self, samples: Sequence[Sample]) -> list[Score]:
+    def _scores(self, samples: Sequence[Sample]) -> list[Score]:
         if not samples:
             return []
         if not self._is_batched and len(samples) > 1:
-            return [score for sample in samples for score in self.score([sample])]
+            return [score for sample in samples for score in self._scores([sample])]
         try:
             values = list(self._call(_as_lists(samples))) if self._is_batched else [self._call(samples[0])]
         except Exception as error:
             if len(samples) > 1:  # Only the samples that are to blame are to be lost.
-                return [score for sample in samples for score in self.score([sample])]
+                return [score for sample in samples for score in self._scores([sample])]
             return [Score(None, failure=f"{self.name} raised {type(error).__name__}: {error}")]
         if len(values) != len(samples):
             raise SettingError(f"The reward {self.name} gave {len(values)} values for {len(samples)} completions.")

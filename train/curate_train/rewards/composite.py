@@ -26,27 +26,27 @@ class CompositeRewardFunction(RewardFunction):
         self._parts[fresh_name(name or part.name, self._parts)] = part, check_weight(weight)
         return self
 
-    def identity(self) -> object:
-        return {name: [weight, part.identity()] for name, (part, weight) in self._parts.items()}
+    def _identity(self) -> object:
+        return {name: [weight, part._identity()] for name, (part, weight) in self._parts.items()}
 
-    def check(self, columns: Collection[str]) -> None:
+    def _check(self, columns: Collection[str]) -> None:
         if not self._parts:
             raise SettingError("This CompositeRewardFunction has no parts. Give it one with .add(reward, weight).")
         for part, _ in self._parts.values():
-            part.check(columns)
+            part._check(columns)
 
     @contextmanager
-    def active(self, policy: nn.Module) -> Iterator[None]:
+    def _active(self, policy: nn.Module) -> Iterator[None]:
         with ExitStack() as stack:
             for part, _ in self._parts.values():
-                stack.enter_context(part.active(policy))
+                stack.enter_context(part._active(policy))
             yield
 
     def _models(self) -> list[nn.Module]:
         return [model for part, _ in self._parts.values() for model in part._models()]
 
-    def score(self, samples: Sequence[Sample]) -> list[Score]:
-        by_part = [part.score(samples) for part, _ in self._parts.values()]
+    def _scores(self, samples: Sequence[Sample]) -> list[Score]:
+        by_part = [part._scores(samples) for part, _ in self._parts.values()]
         return [self._sum(scores) for scores in zip(*by_part, strict=True)]
 
     def _sum(self, scores: Sequence[Score]) -> Score:

@@ -46,17 +46,17 @@ class ModelRewardFunction(RewardFunction):
         # Whether the policy's ids mean the same to this model.
         self._reads_ids = self._tokenizer is None
 
-    def identity(self) -> object:
+    def _identity(self) -> object:
         return [self._output, sample_digest(self.model.parameters())]
 
-    def check(self, columns: Collection[str]) -> None:
+    def _check(self, columns: Collection[str]) -> None:
         if self._tokenizer is None or "completion" not in columns:
             require(self.name, ("prompt_ids", "completion_ids"), columns)
         else:
             require(self.name, ("prompt",), columns)
 
     @contextmanager
-    def active(self, policy: nn.Module) -> Iterator[None]:
+    def _active(self, policy: nn.Module) -> Iterator[None]:
         check_unshared(policy, self.model, "reward model")
         reads_ids = same_vocabulary(policy, self.model)
         if not reads_ids and (self._tokenizer is None or tokenizer_of(policy) is None):
@@ -69,7 +69,7 @@ class ModelRewardFunction(RewardFunction):
                 self._is_active, self._reads_ids = False, self._tokenizer is None
 
     @torch.no_grad()
-    def score(self, samples: Sequence[Sample]) -> list[Score]:
+    def _scores(self, samples: Sequence[Sample]) -> list[Score]:
         scores: dict[int, Score] = {}
         encoded: dict[int, list[int]] = {}
         for place, sample in enumerate(samples):

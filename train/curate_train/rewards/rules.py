@@ -79,16 +79,16 @@ class RuleBasedRewardFunction(RewardFunction):
         self._rules[fresh_name(name, self._rules)] = _Rule(needs, holds, check_weight(weight), settings)
         return self
 
-    def identity(self) -> object:
+    def _identity(self) -> object:
         return {name: [rule.weight, rule.settings] for name, rule in self._rules.items()}
 
-    def check(self, columns: Collection[str]) -> None:
+    def _check(self, columns: Collection[str]) -> None:
         if not self._rules:
             raise SettingError("This RuleBasedRewardFunction has no rules. Add one, as with .require_answer().")
         for name, rule in self._rules.items():
             require(name, rule.needs, columns)
 
-    def score(self, samples: Sequence[Sample]) -> list[Score]:
+    def _scores(self, samples: Sequence[Sample]) -> list[Score]:
         return [self._score(sample) for sample in samples]
 
     def _score(self, sample: Sample) -> Score:

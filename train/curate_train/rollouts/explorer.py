@@ -54,7 +54,7 @@ class Explorer:
         if taken := [name for name in _GENERATED if name in columns]:
             raise SettingError(f"The data has a column {taken[0]!r}, a name that the rollouts need. Rename or drop it.")
         decoded = ("prompt", "completion") if self._tokenizer is not None else ()
-        self._reward.check(list(dict.fromkeys([*columns, *decoded, PROMPT, COMPLETION, "truncated"])))
+        self._reward._check(list(dict.fromkeys([*columns, *decoded, PROMPT, COMPLETION, "truncated"])))
 
     def explore(
         self, micro_batches: Sequence[pa.RecordBatch], sampling: Sampling, entropy: Sequence[int]
@@ -73,7 +73,7 @@ class Explorer:
                 places += own_places
         sampled = sample_groups(self._rollouts, self._policy.model, prompts, sampling)
         pairs = list(zip(prompts, sampled, strict=True))
-        scores = iter(self._reward.score([sample for pair in pairs for sample in self._samples(*pair)]))
+        scores = iter(self._reward._scores([sample for pair in pairs for sample in self._samples(*pair)]))
         own = {
             place: Group(origin, prompt, sampling.temperature, group, [next(scores) for _ in group])
             for place, origin, (prompt, group) in zip(places, origins, pairs, strict=True)

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,9 @@ from curate.settings import check_number, refuse
 from curate_train.data.feed import Feed
 from curate_train.data.lengths import check_lengths
 from curate_train.forward.scores import Scorer
+from curate_train.loop.callbacks import Callback
 from curate_train.loop.config import LoopConfig
+from curate_train.loop.optimizer import OptimizerFactory
 from curate_train.models.parts import transformer_of
 from curate_train.models.scoring import give_scalar_head, load_reward_model
 from curate_train.models.tokenizer import tokenizer_of
@@ -58,8 +61,16 @@ class AttributePredictorTrainer(Trainer[AttributePredictorConfig]):
 
     config_type = AttributePredictorConfig
 
-    def __init__(self, model: nn.Module, config: AttributePredictorConfig | None = None, **others: Any) -> None:
-        super().__init__(model, config, **others)
+    def __init__(
+        self,
+        model: nn.Module,
+        config: AttributePredictorConfig | None = None,
+        *,
+        tokenizer: Any = None,
+        callbacks: Sequence[Callback] = (),
+        optimizer: OptimizerFactory | None = None,
+    ) -> None:
+        super().__init__(model, config, tokenizer=tokenizer, callbacks=callbacks, optimizer=optimizer)
         names = self.config.attributes
         give_scalar_head(model, len(names))
         self._known = ranges_of(model, "This model") or {}

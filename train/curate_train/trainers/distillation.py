@@ -19,7 +19,9 @@ from curate_train.distillation.criteria import FeatureDistillationLoss
 from curate_train.distillation.own_replies import OwnReplies
 from curate_train.forward.frozen import check_apart
 from curate_train.forward.inner import InnerModel
+from curate_train.loop.callbacks import Callback
 from curate_train.loop.config import LoopConfig
+from curate_train.loop.optimizer import OptimizerFactory
 from curate_train.models.tokenizer import check_vocabulary, tokenizer_of
 from curate_train.objectives.distillation import Distillation, Layers, Lesson
 from curate_train.rollouts.cached import CachedRollouts
@@ -135,11 +137,13 @@ class DistillationTrainer(Trainer[DistillationConfig]):
         *,
         teacher: nn.Module | None = None,
         rollouts: Rollouts | None = None,
-        **others: Any,
+        tokenizer: Any = None,
+        callbacks: Sequence[Callback] = (),
+        optimizer: OptimizerFactory | None = None,
     ) -> None:
         if isinstance(config, nn.Module):
             raise SettingError("DistillationTrainer takes the student first: (student, config, teacher=teacher).")
-        super().__init__(model, config, **others)
+        super().__init__(model, config, tokenizer=tokenizer, callbacks=callbacks, optimizer=optimizer)
         config = self.config
         if teacher is not None:
             check_apart(model, teacher, "teacher")

@@ -2,6 +2,7 @@
 
 import logging
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -13,8 +14,9 @@ from curate.errors import SettingError
 from curate.settings import check_number, check_positive, refuse
 from curate_train.adapters.dylora import refuse_drawn_ranks
 from curate_train.data.feed import Feed, Source
-from curate_train.loop.callbacks import TrainingRun
+from curate_train.loop.callbacks import Callback, TrainingRun
 from curate_train.loop.config import LoopConfig
+from curate_train.loop.optimizer import OptimizerFactory
 from curate_train.models.parts import transformer_of
 from curate_train.objectives.policy_gradient import PolicyGradient
 from curate_train.objectives.reference import Reference
@@ -86,9 +88,11 @@ class OnlineTrainer(Trainer[Config]):
         reward: Any,
         reference: nn.Module | None = None,
         rollouts: Rollouts | None = None,
-        **others: Any,
+        tokenizer: Any = None,
+        callbacks: Sequence[Callback] = (),
+        optimizer: OptimizerFactory | None = None,
     ) -> None:
-        super().__init__(model, config, **others)
+        super().__init__(model, config, tokenizer=tokenizer, callbacks=callbacks, optimizer=optimizer)
         name, anchored = type(self).__name__, self.config.kl_coeff > 0
         refuse_drawn_ranks(model, name)
         if reference is not None and not anchored:

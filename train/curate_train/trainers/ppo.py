@@ -1,5 +1,6 @@
 """Proximal policy optimisation, with a critic."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -11,10 +12,13 @@ from curate.errors import SettingError
 from curate.settings import check_flags, check_number, check_positive
 from curate_train.forward.frozen import check_apart
 from curate_train.forward.scores import Scorer
+from curate_train.loop.callbacks import Callback
+from curate_train.loop.optimizer import OptimizerFactory
 from curate_train.models.parts import transformer_of
 from curate_train.models.scoring import give_scalar_head
 from curate_train.objectives.actor_critic import ActorCritic, Critic, CriticSettings
 from curate_train.objectives.policy_gradient import Surrogate
+from curate_train.rollouts.interface import Rollouts
 from curate_train.trainers.online import OnlineConfig, OnlineTrainer
 
 
@@ -63,9 +67,28 @@ class PPOTrainer(OnlineTrainer[PPOConfig]):
     config_type = PPOConfig
 
     def __init__(
-        self, model: nn.Module, config: PPOConfig | None = None, *, value_model: nn.Module | None = None, **others: Any
+        self,
+        model: nn.Module,
+        config: PPOConfig | None = None,
+        *,
+        reward: Any,
+        reference: nn.Module | None = None,
+        value_model: nn.Module | None = None,
+        rollouts: Rollouts | None = None,
+        tokenizer: Any = None,
+        callbacks: Sequence[Callback] = (),
+        optimizer: OptimizerFactory | None = None,
     ) -> None:
-        super().__init__(model, config, **others)
+        super().__init__(
+            model,
+            config,
+            reward=reward,
+            reference=reference,
+            rollouts=rollouts,
+            tokenizer=tokenizer,
+            callbacks=callbacks,
+            optimizer=optimizer,
+        )
         if value_model is not None:
             check_apart(model, value_model, "value model")
             for judge in self._reward._models():

@@ -1,5 +1,6 @@
 """Learning from preferences with no sampling: DPO, KTO, ORPO and SimPO."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, TypeVar
@@ -11,7 +12,9 @@ from curate.errors import SettingError
 from curate.settings import check_enum, check_flags, check_number, check_positive, refuse
 from curate_train.data.feed import Feed
 from curate_train.loop import ranks
+from curate_train.loop.callbacks import Callback
 from curate_train.loop.config import LoopConfig
+from curate_train.loop.optimizer import OptimizerFactory
 from curate_train.losses.preference import bradley_terry_loss, hinge_loss, ipo_loss
 from curate_train.objectives.pairs import Comparison, OddsRatio
 from curate_train.objectives.reference import Reference
@@ -142,9 +145,16 @@ Config = TypeVar("Config", bound=PreferenceConfig)
 
 class _Anchored(Trainer[Config]):
     def __init__(
-        self, model: nn.Module, config: Config | None = None, *, reference: nn.Module | None = None, **others: Any
+        self,
+        model: nn.Module,
+        config: Config | None = None,
+        *,
+        reference: nn.Module | None = None,
+        tokenizer: Any = None,
+        callbacks: Sequence[Callback] = (),
+        optimizer: OptimizerFactory | None = None,
     ) -> None:
-        super().__init__(model, config, **others)
+        super().__init__(model, config, tokenizer=tokenizer, callbacks=callbacks, optimizer=optimizer)
         self._reference = Reference(model, reference, self.config.fuse_layers)
 
 

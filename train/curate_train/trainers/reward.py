@@ -1,5 +1,6 @@
 """Training a reward model on preference pairs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,8 @@ from torch import nn
 from curate.errors import SettingError
 from curate.settings import check_number
 from curate_train.forward.scores import Scorer
+from curate_train.loop.callbacks import Callback
+from curate_train.loop.optimizer import OptimizerFactory
 from curate_train.models.scoring import give_scalar_head
 from curate_train.objectives.ranking import Ranking
 from curate_train.trainers.preference import PreferenceConfig
@@ -39,8 +42,16 @@ class RewardModelTrainer(Trainer[RewardModelConfig]):
 
     config_type = RewardModelConfig
 
-    def __init__(self, model: nn.Module, config: RewardModelConfig | None = None, **others: Any) -> None:
-        super().__init__(model, config, **others)
+    def __init__(
+        self,
+        model: nn.Module,
+        config: RewardModelConfig | None = None,
+        *,
+        tokenizer: Any = None,
+        callbacks: Sequence[Callback] = (),
+        optimizer: OptimizerFactory | None = None,
+    ) -> None:
+        super().__init__(model, config, tokenizer=tokenizer, callbacks=callbacks, optimizer=optimizer)
         give_scalar_head(model)
         if (outputs := Scorer(model).outputs) != 1:
             raise SettingError(f"A reward model has one output, and this one {outputs}. Load it with num_labels=1.")

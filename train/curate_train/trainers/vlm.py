@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,13 @@ from torch import nn
 from curate.errors import SettingError
 from curate.settings import check_flags, check_number, refuse
 from curate_train.data.feed import Feed
+from curate_train.loop.callbacks import Callback
+from curate_train.loop.optimizer import OptimizerFactory
 from curate_train.models.parts import transformer_of
 from curate_train.models.processor import processor_of, require_pillow
 from curate_train.models.tokenizer import tokenizer_of
 from curate_train.rewards.composite import CompositeRewardFunction, one_reward
+from curate_train.rollouts.interface import Rollouts
 from curate_train.trainers.grpo import GroupTrainer, GRPOConfig
 from curate_train.vision.exploring import Blind, VisionExplorer
 from curate_train.vision.objective import VisionPolicyGradient
@@ -68,7 +72,10 @@ class VlmGRPOTrainer(GroupTrainer[VlmGRPOConfig]):
         text_reward: Any = None,
         reference: nn.Module | None = None,
         processor: Any = None,
-        **others: Any,
+        rollouts: Rollouts | None = None,
+        tokenizer: Any = None,
+        callbacks: Sequence[Callback] = (),
+        optimizer: OptimizerFactory | None = None,
     ) -> None:
         require_pillow()
         for each in (model, reference):
@@ -78,7 +85,16 @@ class VlmGRPOTrainer(GroupTrainer[VlmGRPOConfig]):
         if not hasattr(processor := processor or processor_of(model), "image_processor"):
             raise SettingError(f"{type(transformer).__name__} has no processor for images. Give one as processor=.")
         transformer.processor, transformer.tokenizer = processor, tokenizer_of(model) or processor.tokenizer
-        super().__init__(model, config, reward=reward, reference=reference, **others)
+        super().__init__(
+            model,
+            config,
+            reward=reward,
+            reference=reference,
+            rollouts=rollouts,
+            tokenizer=tokenizer,
+            callbacks=callbacks,
+            optimizer=optimizer,
+        )
         self._reward, self._second = self._weighted(text_reward), reference
         if (splitting := self.config.image_splitting) is not None:
             if not hasattr(processor.image_processor, "do_image_splitting"):

@@ -44,7 +44,7 @@ class VisionExplorer(Explorer):
         super().__init__(objective.policy, rollouts, reward, max_length)
         self._objective, self._root = objective, root
 
-    def check(self, schema: pa.Schema) -> None:
+    def _check(self, schema: pa.Schema) -> None:
         if lacking := [name for name in ("prompt", IMAGES) if name not in schema.names]:
             raise SchemaError(
                 f"VlmGRPOTrainer needs the column {lacking[0]!r}, and the columns are: "
@@ -103,14 +103,14 @@ class Blind(RewardFunction):
     def __init__(self, reward: RewardFunction) -> None:
         self._reward, self.name = reward, reward.name
 
-    def identity(self) -> object:
-        return self._reward.identity()
+    def _identity(self) -> object:
+        return self._reward._identity()
 
-    def active(self, policy: nn.Module) -> AbstractContextManager[Any]:
-        return self._reward.active(policy)
+    def _active(self, policy: nn.Module) -> AbstractContextManager[Any]:
+        return self._reward._active(policy)
 
-    def check(self, columns: Collection[str]) -> None:
-        self._reward.check([name for name in columns if name != IMAGES])
+    def _check(self, columns: Collection[str]) -> None:
+        self._reward._check([name for name in columns if name != IMAGES])
 
-    def score(self, samples: Sequence[Sample]) -> list[Score]:
-        return self._reward.score([{name: each[name] for name in each if name != IMAGES} for each in samples])
+    def _scores(self, samples: Sequence[Sample]) -> list[Score]:
+        return self._reward._scores([{name: each[name] for name in each if name != IMAGES} for each in samples])
