@@ -155,7 +155,7 @@ def test_the_gpu_branch_with_a_plain_kernel(method, monkeypatch):
 
     monkeypatch.setattr(varlen, "varlen_attn", plain)
     monkeypatch.setattr(attention, "_suits_flash", lambda *_: True)
-    monkeypatch.setattr(attention, "_flash_groups_heads", lambda: False)
+    monkeypatch.setattr(attention, "flash_groups_heads", lambda: False)
     model = adapted(method, "mistral")
     with PackedModel(model).active() as packed:
         assert packed.isolates

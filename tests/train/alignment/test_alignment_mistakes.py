@@ -18,7 +18,7 @@ from curate_train import (
     SFTConfig,
 )
 from curate_train.rewards.answers import final_number
-from curate_train.rewards.base import as_reward
+from curate_train.rewards.functions import as_reward
 from tiny_alignment import Scripted, pairs, prompts, trainer, unpaired
 from tiny_llms import llm
 from tiny_models import CHAT

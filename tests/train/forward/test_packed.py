@@ -238,7 +238,7 @@ def plain_varlen(query, key, value, query_starts, key_starts, most_queries, most
 def test_the_gpu_branch_with_a_plain_kernel(kind, groups_heads, monkeypatch):
     monkeypatch.setattr(varlen, "varlen_attn", plain_varlen)
     monkeypatch.setattr(attention, "_suits_flash", lambda *_: True)
-    monkeypatch.setattr(attention, "_flash_groups_heads", lambda: groups_heads)
+    monkeypatch.setattr(attention, "flash_groups_heads", lambda: groups_heads)
     monkeypatch.setattr(attention, "_run_by_run", None)
     assert_equal_in_one_row(llm(kind))
 

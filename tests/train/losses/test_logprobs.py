@@ -10,7 +10,7 @@ from curate_train.losses.logprobs import Head, token_logprobs
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(logprobs, "_CPU_TILE", (32, 64))
+    monkeypatch.setattr(logprobs, "CPU_TILE", (32, 64))
 
 
 def problem(rows=70, vocab=150, width=12, dtype=torch.float64, device="cpu"):

@@ -46,7 +46,7 @@ def test_quantising_while_loading_equals_quantising_afterwards(tmp_path, kind, s
 
 def test_no_linear_weight_is_read_before_its_turn_or_kept_after_it(tmp_path, monkeypatch):
     llm(intermediate_size=40).save_pretrained(tmp_path)
-    read, held, most = nf4_loading._Checkpoint.read, [], []
+    read, held, most = nf4_loading.WeightFiles.read, [], []
 
     def watched(checkpoint, key):
         tensor = read(checkpoint, key)
@@ -55,7 +55,7 @@ def test_no_linear_weight_is_read_before_its_turn_or_kept_after_it(tmp_path, mon
             most.append(sum(not ref.expired() for ref in held))
         return tensor
 
-    monkeypatch.setattr(nf4_loading._Checkpoint, "read", watched)
+    monkeypatch.setattr(nf4_loading.WeightFiles, "read", watched)
     assert len(quantized_layers(load(tmp_path, quantize="nf4"))) == 14
     assert most == [1] * 14
 

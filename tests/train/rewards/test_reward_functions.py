@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from curate.errors import SettingError
 from curate_train import CompositeRewardFunction, RuleBasedRewardFunction
 from curate_train.rewards.answers import final_number
-from curate_train.rewards.base import as_reward
+from curate_train.rewards.functions import as_reward
 
 
 def test_the_answer_check_agrees_with_the_flags_of_gsm8ks_model_solutions(data):

@@ -7,17 +7,15 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from curate.errors import SettingError
-from curate_train.adapters import base_check
 from curate_train.adapters.companion import Companion
 from curate_train.adapters.config import PeftConfig
-from curate_train.adapters.layer import AdaptedLayer, Adapter
+from curate_train.adapters.layer import Adapter, unwrapped
 from curate_train.adapters.own_weights import whole_modules
 from curate_train.adapters.qlora import QuantizedLoraConfig
-from curate_train.adapters.saving import PREFIX
+from curate_train.adapters.saving import PREFIX, fill
 from curate_train.adapters.targets import classifier_heads, linear_layers
 from curate_train.models.parts import find_transformer
 from curate_train.models.quantized import quantized_layers
-from curate_train.models.weights import copy_or_mismatch
 
 _ALONE = "Load it with PeftModel.from_pretrained"
 
@@ -48,10 +46,6 @@ class Head(Adapter):
         return dict(self.named_parameters())
 
 
-def unwrapped(module: nn.Module) -> nn.Module:
-    return module.base_layer if isinstance(module, AdaptedLayer) else module
-
-
 def fit(config: PeftConfig, model: nn.Module, tensors: dict[str, Tensor]) -> Fitted:
     """Modules that hold `tensors`, or a SettingError that says why there can be none. The model is not changed."""
     if heads := classifier_heads(model):
@@ -65,7 +59,7 @@ def fit(config: PeftConfig, model: nn.Module, tensors: dict[str, Tensor]) -> Fit
     adapters = adapters | _heads(config, model)
     own = {f"{PREFIX}{path}.{key}": own for path, each in adapters.items() for key, own in each._stored().items()}
     own |= companion._stored() if companion else {}
-    if mismatch := copy_or_mismatch(_without_the_models(tensors, own, model), own):
+    if mismatch := fill(own, tensors, model, {}):
         raise SettingError(mismatch)
     for key, tensor in own.items():
         # One copy serves the cache and the model.
@@ -101,15 +95,3 @@ def _heads(config: PeftConfig, model: nn.Module) -> dict[str, Adapter]:
             raise SettingError(f"it trains {path} whole, and of modules_to_save only linear heads are served. {_ALONE}")
         heads[path] = Head(layer)
     return heads
-
-
-def _without_the_models(tensors: dict[str, Tensor], own: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
-    """peft adds the whole weight of an adapted head, and of embeddings that were resized."""
-    rest, others = dict(tensors), sorted(tensors.keys() - own.keys())
-    weights = base_check.base_weights(model, {}) if others else {}
-    for key in others:
-        if (ours := weights.get(key.removeprefix(PREFIX).replace(".base_layer.", "."))) is not None:
-            theirs = rest.pop(key)
-            if ours.shape != theirs.shape or not base_check.is_close(ours.detach().cpu(), theirs).all():
-                raise SettingError(f"{key} differs from the model's own")
-    return rest

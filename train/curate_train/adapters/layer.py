@@ -146,6 +146,10 @@ class AdaptedLayer(nn.Module):
         return result
 
 
+def unwrapped(module: nn.Module) -> nn.Module:
+    return module.base_layer if isinstance(module, AdaptedLayer) else module
+
+
 class _Siblings:
     """The first one's call computes all of them. The others take their part if they are given the very same tensor."""
 

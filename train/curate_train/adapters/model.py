@@ -293,7 +293,7 @@ class PeftModel(nn.Module):
         self._rename(arriving, name)
 
     def _fill(self, name: str, saved: Saved, folder: Path) -> None:
-        if mismatch := saving.fill(self, name, saved):
+        if mismatch := saving.fill(saving.stored(self, name), saved.tensors, self.wrapped, self._own_weights.originals):
             self.delete_adapter(name)
             base = saved.options.get("base_model_name_or_path") or "a model with no name"
             raise InputError(f"{folder}, made for {base}, does not fit this model: {mismatch}.")

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from torch import nn
 
 from curate.errors import SettingError
-from curate_train.adapters.layer import AdaptedLayer
+from curate_train.adapters.layer import unwrapped
 from curate_train.adapters.targets import matches, plain_modules
 
 
@@ -33,8 +33,7 @@ def whole_modules(model: nn.Module, names: Sequence[str]) -> list[str]:
 
 def _place(model: nn.Module, path: str) -> tuple[nn.Module, str]:
     parent, _, leaf = path.rpartition(".")
-    module = model.get_submodule(parent)
-    return module.base_layer if isinstance(module, AdaptedLayer) else module, leaf
+    return unwrapped(model.get_submodule(parent)), leaf
 
 
 class OwnWeights(nn.Module):

@@ -18,7 +18,9 @@ from curate.errors import SettingError
 from curate.settings import check_number
 from curate_train.adapters.config import PeftType
 from curate_train.adapters.layer import Adapter
-from curate_train.adapters.virtual import KEY, Leader, VirtualTokenConfig, cache_name
+from curate_train.adapters.leading import Leader, cache_name
+from curate_train.adapters.virtual import KEY, VirtualTokenConfig
+from curate_train.forward.blocks import forwarding
 from curate_train.forward.layout import Layout
 from curate_train.forward.virtual import Slots
 from curate_train.models.parts import transformer_of
@@ -209,14 +211,6 @@ def _run_twice(block: Any, *arguments: Any, **keywords: Any) -> Any:
 def _checkpointing_with_prefixes(model: Any) -> Iterator[None]:
     """Takes over from transformers' own, which drops the cache and, if reentrant, frees the encoder's graph."""
     modules = _checkpointed(model)
-    own = {each: vars(each).get("forward") for each in modules if isinstance(each, GradientCheckpointingLayer)}
-    for block in own:
-        vars(block)["forward"] = partial(_run_twice, block)
-    try:
-        with _switched_off(modules):
-            yield
-    finally:
-        for block, forward in own.items():
-            del vars(block)["forward"]
-            if forward is not None:
-                vars(block)["forward"] = forward
+    blocks = [each for each in modules if isinstance(each, GradientCheckpointingLayer)]
+    with forwarding({block: partial(_run_twice, block) for block in blocks}), _switched_off(modules):
+        yield

@@ -15,7 +15,8 @@ from curate.errors import SettingError
 from curate.settings import check_enum, refuse
 from curate_train.adapters.config import PeftType
 from curate_train.adapters.layer import Adapter
-from curate_train.adapters.virtual import KEY, Leader, VirtualTokenConfig
+from curate_train.adapters.leading import Leader
+from curate_train.adapters.virtual import KEY, VirtualTokenConfig
 from curate_train.forward.layout import Layout
 from curate_train.forward.virtual import Slots
 from curate_train.models.parts import transformer_of

@@ -15,9 +15,9 @@ from curate_train.adapters.layer import AdaptedLayer
 from curate_train.adapters.lora import InitLoraWeights, LoraConfig
 from curate_train.adapters.own_weights import whole_modules
 from curate_train.adapters.saving import PREFIX
-from curate_train.models.nf4_files import name_of
 from curate_train.models.quantized import pack_weight, quantizable, quantization_notes, quantize_model, quantized_layers
 from curate_train.models.weights import mismatch_of
+from curate_train.precision.policy import name_of
 
 _DTYPES = {name_of(dtype): dtype for dtype in (torch.float32, torch.bfloat16, torch.float16)}
 

@@ -15,7 +15,7 @@ from curate_train.adapters.config import PeftConfig
 from curate_train.adapters.layer import AdaptedLayer
 from curate_train.adapters.lora import LoraConfig
 from curate_train.adapters.routing import route
-from curate_train.models.parts import find_transformer
+from curate_train.models.parts import heads_of
 from curate_train.precision.integer_layers import RoundedLayer, changed
 from curate_train.precision.policy import has_lost_digits
 
@@ -36,9 +36,7 @@ def merged_before_rounding(
                 "Quantisation-aware training merges the adapter into each weight, which leaves no place for its "
                 "dropout. Set lora_dropout=0."
             )
-    heads = []
-    if (transformer := find_transformer(model)) is not None:
-        heads = [transformer.get_output_embeddings(), *map(transformer._modules.get, ("score", "classifier"))]
+    heads = heads_of(model)
     with ExitStack() as stack:
         for path, layer in layers.items():
             if layer in heads or not isinstance(base := layer.base_layer, RoundedLayer):

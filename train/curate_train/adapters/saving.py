@@ -1,10 +1,11 @@
 """Between an adapter in a model and its folder."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from curate.errors import CurateError, SettingError
@@ -74,12 +75,14 @@ def _exported(model: "PeftModel", name: str) -> Saved:
     return Saved(options | config._to_peft(), tensors, notes)
 
 
-def fill(model: "PeftModel", name: str, saved: Saved) -> str | None:
-    """Copy the saved tensors into a new adapter, or say why they do not fit."""
-    tensors, live = dict(saved.tensors), stored(model, name)
+def fill(
+    live: Mapping[str, Tensor], saved: Mapping[str, Tensor], model: nn.Module, originals: Mapping[str, Tensor]
+) -> str | None:
+    """Copy the saved tensors into those of a new adapter for `model`, or say why they do not fit."""
+    tensors = dict(saved)
     # peft adds the whole weight of an adapted head, and of embeddings that were resized.
     if others := tensors.keys() - live.keys():
-        weights = base_check.base_weights(model.wrapped, model._own_weights.originals)
+        weights = base_check.base_weights(model, originals)
         for key in sorted(others):
             if (ours := weights.get(key.removeprefix(PREFIX).replace(".base_layer.", "."))) is not None:
                 theirs = tensors.pop(key)

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from curate.errors import InputError, SettingError
 from curate_train.adapters import base_check
 from curate_train.adapters.config import PeftConfig
-from curate_train.adapters.fitting import fit, unwrapped
+from curate_train.adapters.fitting import fit
 from curate_train.adapters.held import AdapterWeights
-from curate_train.adapters.layer import AdaptedLayer, Adapter
+from curate_train.adapters.layer import AdaptedLayer, Adapter, unwrapped
 from curate_train.adapters.lora import LoraLayer
 from curate_train.adapters.request import Choice, Request
 from curate_train.adapters.routing import simplest

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator, Sequence
 from torch import nn
 
 from curate.errors import SettingError
-from curate_train.adapters.layer import LINEAR, AdaptedLayer
-from curate_train.models.parts import find_transformer
+from curate_train.adapters.layer import LINEAR, unwrapped
+from curate_train.models.parts import CLASSIFIERS, find_transformer, heads_of
 
 Targets = str | Sequence[str]
 ALL_LINEAR = "all-linear"
@@ -24,7 +24,6 @@ _USUAL = (
     ("q_lin", "v_lin"),
     ("q", "v"),
 )
-_CLASSIFIERS = ("score", "classifier")
 KEYS_AND_VALUES = (
     ("k_proj", "v_proj"),
     *(names for names in _USUAL if len(names) == 1),
@@ -39,7 +38,7 @@ _ENDS_FEED_FORWARD = re.compile(r"(?i)(^|\.)(down_proj|c_proj|fc2|fc_out|dense_4
 def plain_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Every module within, as it was named before any adapter came."""
     for name, child in module.named_children():
-        child = child.base_layer if isinstance(child, AdaptedLayer) else child
+        child = unwrapped(child)
         yield path + name, child
         yield from plain_modules(child, f"{path}{name}.")
 
@@ -89,7 +88,7 @@ def _named(model: nn.Module, targets: Targets) -> dict[str, nn.Module]:
     candidates = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in linear)) or "none"
     advice = f"The model's linear layers are named: {candidates}."
     if targets == ALL_LINEAR:
-        heads = _heads(model)
+        heads = [unwrapped(head) for head in heads_of(model)]
         targets = [path for path, module in linear.items() if module not in heads]
         if targets:
             return {path: linear[path] for path in targets}
@@ -124,20 +123,13 @@ def classifier_heads(model: nn.Module) -> list[str]:
     transformer = find_transformer(model)
     if not type(transformer).__name__.endswith(("ForSequenceClassification", "ForTokenClassification")):
         return []
-    return [name for name in ("pre_classifier", *_CLASSIFIERS) if name in transformer._modules]
+    return [name for name in ("pre_classifier", *CLASSIFIERS) if name in transformer._modules]
 
 
 def task_of(model: nn.Module, whole: Sequence[str]) -> str | None:
     """peft's name for what the model does, given the modules that train whole."""
     if (transformer := find_transformer(model)) is None:
         return None
-    if any(name in transformer._modules and name in whole for name in _CLASSIFIERS):
+    if any(name in transformer._modules and name in whole for name in CLASSIFIERS):
         return "TOKEN_CLS" if type(transformer).__name__.endswith("ForTokenClassification") else "SEQ_CLS"
     return "CAUSAL_LM" if transformer.can_generate() and not transformer.config.is_encoder_decoder else None
-
-
-def _heads(model: nn.Module) -> list[nn.Module]:
-    if (transformer := find_transformer(model)) is None:
-        return []
-    heads = [transformer.get_output_embeddings(), *(getattr(transformer, name, None) for name in _CLASSIFIERS)]
-    return [head.base_layer if isinstance(head, AdaptedLayer) else head for head in heads if head is not None]

@@ -9,9 +9,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from curate_train.data.sequences import sequences_of
-
-IGNORED = -100
+from curate_train.data.sequences import IGNORED, sequences_of
 
 
 def _bounds(seq_lens: tuple[int, ...]) -> Tensor:

@@ -17,6 +17,8 @@ from curate.schema import LINE, SOURCE, is_list, user_columns
 
 Numbers = NDArray[np.int64]
 IDS, SEQ_LENS = "input_ids", "seq_lens"
+# The label of a token that is no target.
+IGNORED = -100
 # Beside our own names, those that data prepared for TRL has.
 _MASKS = ("loss_mask", "completion_mask", "assistant_masks")
 _LENGTHS = (SEQ_LENS, "seq_lengths")
@@ -124,7 +126,7 @@ def _labelled(rows: pa.RecordBatch, ids: Lists, real: NDArray[np.bool_]) -> NDAr
         return flags
     fits = labels.present & (labels.lengths == ids.lengths)
     places, values = np.repeat(fits, ids.lengths), labels.values[np.repeat(fits, labels.lengths)]
-    flags[places] = values != -100
+    flags[places] = values != IGNORED
     differs = np.zeros_like(flags)
     differs[places] = values != ids.values[places]
     unfit = labels.present & (~fits | (np.diff(offsets_of(differs & flags & real)[offsets_of(ids.lengths)]) > 0))

@@ -214,7 +214,7 @@ def _suits_flash(query: Tensor, value: Tensor) -> bool:
 
 
 @cache
-def _flash_groups_heads() -> bool:
+def flash_groups_heads() -> bool:
     from torch.nn.attention import varlen
 
     return "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
@@ -230,7 +230,7 @@ def _flash(query: Tensor, key: Tensor, value: Tensor, sight: Sight, scale: float
     if shared is not None:
         k, v = k[shared], v[shared]
     options: dict[str, Any] = {"scale": scale, "window_size": (sight.window - 1 if sight.window else -1, 0)}
-    if _flash_groups_heads():
+    if flash_groups_heads():
         options["enable_gqa"] = q.shape[1] != k.shape[1]
     else:
         k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for part in (k, v))

@@ -11,6 +11,7 @@ from curate.errors import SettingError
 from curate.settings import check_choice, check_flags, check_number, refuse
 from curate_train.loop.combinations import check_combination
 from curate_train.precision.float8_config import FP8TrainingConfig
+from curate_train.precision.policy import is_device
 
 Schedule = Literal["cosine", "linear", "constant"]
 Precision = Literal["auto", "bf16", "fp16", "fp32", "fp8"]
@@ -148,7 +149,7 @@ class LoopConfig:
             "progress",
         )
         check_flags(self, *flags)
-        if not isinstance(self.device, str) or not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
+        if not isinstance(self.device, str) or not is_device(self.device):
             refuse(self, "device", '"auto", "cpu", "cuda" or "cuda:N"')
         if not isinstance(self.best_metric, str) or not self.best_metric.startswith("eval_"):
             refuse(self, "best_metric", 'the name of an evaluation\'s figure, such as "eval_loss"')

@@ -53,6 +53,14 @@ def build_optimizer(
     return optimizer
 
 
+def check_optimizer(name: str, optimizer: object, config: LoopConfig) -> None:
+    if not callable(optimizer):
+        raise SettingError(f"{name}: optimizer must make one from parameter groups, as the class torch.optim.SGD does.")
+    for setting in ("optimizer", "adam_beta1", "adam_beta2", "adam_epsilon"):
+        if getattr(config, setting) != getattr(LoopConfig, setting):
+            raise SettingError(f"{name}: {setting} is for the default optimizer. Give yours its own.")
+
+
 def _refuse_overruled(optimizer: Optimizer, config: LoopConfig) -> None:
     """A group's values win over those given to the constructor, which would be ignored."""
     arguments = inspect.signature(type(optimizer)).parameters

@@ -15,7 +15,7 @@ from torch import Tensor, distributed
 from curate.errors import SettingError
 
 T = TypeVar("T")
-_BUCKET_ELEMENTS = 1 << 24
+BUCKET_ELEMENTS = 1 << 24
 
 
 class Pace(Protocol):
@@ -141,7 +141,7 @@ def sum_in_place(tensors: Sequence[Tensor], group: Any = None) -> None:
     for place, tensor in enumerate(tensors, 1):
         bucket.append(tensor)
         size += tensor.numel()
-        if size >= _BUCKET_ELEMENTS or place == len(tensors):
+        if size >= BUCKET_ELEMENTS or place == len(tensors):
             flat = torch.cat([part.reshape(-1) for part in bucket])
             distributed.all_reduce(flat, group=group)
             for part, total in zip(bucket, flat.split([part.numel() for part in bucket]), strict=True):

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -30,7 +29,7 @@ from curate_train.loop.strategies import prepared
 from curate_train.models.parts import evaluating
 from curate_train.objectives.objective import Objective
 from curate_train.parallel.shards import is_spread
-from curate_train.precision.policy import autocast, choose_device, choose_dtype
+from curate_train.precision.policy import autocast, choose_dtype, own_device
 from curate_train.precision.scaler import LossScaler
 
 log = logging.getLogger("curate")
@@ -40,7 +39,7 @@ _NEED_EVAL_DATA = ("eval_every_n_steps", "max_eval_batches", "early_stopping_pat
 class Loop:
     def __init__(self, objective: Objective[Any], config: LoopConfig, eval_feed: Source | HeldOutSets | None) -> None:
         self.objective, self.model, self.config, self.eval_feed = objective, objective.model, config, eval_feed
-        self.device = choose_device(config.device, int(os.environ.get("LOCAL_RANK", 0)))
+        self.device = own_device(config.device)
         self.dtype = choose_dtype(config.precision, self.device)
         self.autocast = partial(autocast, self.device, self.dtype)
         ranks.check_joined()

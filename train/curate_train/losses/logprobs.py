@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 # Rows and columns of a tile. A CPU wants it in cache, and a GPU wants few launches.
-_CPU_TILE, _GPU_TILE = (512, 1024), (4096, 16384)
+CPU_TILE, GPU_TILE = (512, 1024), (4096, 16384)
 
 
 class Head(NamedTuple):
@@ -66,7 +66,7 @@ def _spans(size: int, step: int) -> Iterator[slice]:
 
 
 def _tile(hidden: Tensor) -> tuple[int, int]:
-    return _CPU_TILE if hidden.is_cpu else _GPU_TILE
+    return CPU_TILE if hidden.is_cpu else GPU_TILE
 
 
 def _places(targets: Tensor, columns: slice) -> tuple[Tensor, Tensor]:

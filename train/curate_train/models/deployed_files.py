@@ -14,7 +14,7 @@ from transformers import GenerationConfig
 from transformers.pytorch_utils import Conv1D
 
 from curate.errors import InputError
-from curate_train.models.nf4_loading import _Checkpoint
+from curate_train.models.weight_files import WeightFiles
 from curate_train.precision.deployment import FORMATS, deployed_format, seal
 from curate_train.precision.integer_layers import PackedLayer, install, layers_to_round, packed_layers
 from curate_train.precision.integers import GROUP, Integers
@@ -97,7 +97,7 @@ def load(
         vars(config).pop("quantization_config", None)
         if (kind := loader._model_mapping.get(type(config), None)) is None:
             raise InputError(f"{source} is a {config.model_type}, which {loader.__name__} does not load.")
-        model, report = _load_packed(kind, _Checkpoint(source, revision), config, dtype or config.dtype)
+        model, report = _load_packed(kind, WeightFiles(source, revision), config, dtype or config.dtype)
         model.name_or_path = model.config.name_or_path = source
         with contextlib.suppress(OSError):
             model.generation_config = GenerationConfig.from_pretrained(source, revision=revision or "main")
@@ -105,7 +105,7 @@ def load(
     return model, report
 
 
-def _load_packed(kind: Any, checkpoint: _Checkpoint, config: Any, dtype: torch.dtype) -> tuple[Any, dict[str, Any]]:
+def _load_packed(kind: Any, checkpoint: WeightFiles, config: Any, dtype: torch.dtype) -> tuple[Any, dict[str, Any]]:
     """transformers builds the model around hollow matrices, so that it is never in memory unpacked."""
     packed, state = {}, {}
     for key in checkpoint.files:
@@ -129,7 +129,7 @@ def _load_packed(kind: Any, checkpoint: _Checkpoint, config: Any, dtype: torch.d
     return model, report
 
 
-def _read(checkpoint: _Checkpoint, path: str, name: str) -> tuple[Integers, tuple[int, int]]:
+def _read(checkpoint: WeightFiles, path: str, name: str) -> tuple[Integers, tuple[int, int]]:
     codes, scales = checkpoint.read(f"{path}.{name}"), checkpoint.read(path + _SCALES)
     codes, is_packed = codes.squeeze(0) if codes.ndim == 3 else codes, codes.dtype == torch.int32
     if codes.ndim == 2 and (is_packed or codes.dtype == torch.int8) and scales.dtype == torch.bfloat16:

@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +24,9 @@ from curate_train.models.quantized import quantized_layers
 from curate_train.models.tokenizer import adopt_template, load_tokenizer, save_tokenizer, source_of
 from curate_train.parallel.shards import is_spread
 from curate_train.precision.deployment import deployed_format
-from curate_train.precision.policy import choose_device, has_bf16
+from curate_train.precision.policy import choose_device, has_bf16, is_device, name_of, own_device
 
-_DTYPES = {nf4_files.name_of(each): each for each in (torch.float32, torch.bfloat16, torch.float16, torch.float64)}
+_DTYPES = {name_of(each): each for each in (torch.float32, torch.bfloat16, torch.float16, torch.float64)}
 
 
 def load_model(
@@ -51,16 +53,15 @@ def load_model(
         raise SettingError(f'load_model: quantize must be "nf4" or None, not {quantize!r}.')
     if double_quant is not None and (not quantize or not isinstance(double_quant, bool)):
         raise SettingError('load_model: double_quant must be True or False, and goes with quantize="nf4".')
-    dtype, device, folder = _dtype_named(dtype), _device_named(device), _folder_named(name)
+    dtype, device, folder = _dtype_named(dtype), _device_named(device), folder_named(name)
     if folder is not None and _holds_an_adapter(folder):
         return _load_adapted(folder, quantize, double_quant, dtype=dtype, device=device, revision=revision)
     source = str(name if folder is None else folder.absolute())
-    try:
+    with explained(f"{name} could not be loaded as a causal language model"):
         config = AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=False)
         loader = AutoModelForImageTextToText if reads_images(config) else AutoModelForCausalLM
         deployed = deployed_files.format_in(config, source)
-        if dtype is None and deployed != "fp16" and not has_bf16(choose_device("auto")):
-            dtype = torch.float32
+        dtype = dtype or usual_dtype(deployed)
         if deployed and quantize:
             raise SettingError(f"{name} is quantised already, in {deployed}. Load it without quantize.")
         if deployed:
@@ -71,11 +72,6 @@ def load_model(
             loaded = loader.from_pretrained(
                 source, dtype=dtype or "auto", revision=revision, trust_remote_code=False, output_loading_info=True
             )
-    except CurateError:
-        raise
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"{name} could not be loaded as a causal language model: {cause}") from error
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}.")
@@ -87,6 +83,23 @@ def load_model(
     return model.to(device)
 
 
+@contextmanager
+def explained(failure: str) -> Iterator[None]:
+    """What transformers raises on a bad name or folder becomes an error of ours."""
+    try:
+        yield
+    except CurateError:
+        raise
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"{failure}: {cause}") from error
+
+
+def usual_dtype(deployed: str | None) -> torch.dtype | None:
+    """None stands for the saved one."""
+    return None if deployed == "fp16" or has_bf16(choose_device("auto")) else torch.float32
+
+
 def _dtype_named(dtype: torch.dtype | str | None) -> torch.dtype | None:
     if dtype is None:
         return None
@@ -96,12 +109,12 @@ def _dtype_named(dtype: torch.dtype | str | None) -> torch.dtype | None:
 
 
 def _device_named(device: torch.device | str) -> torch.device:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(device)):
+    if not is_device(device):
         raise SettingError(f'load_model: device must be "auto", "cpu", "cuda" or "cuda:N", not {device!r}.')
-    return choose_device(str(device), int(os.environ.get("LOCAL_RANK", 0)))
+    return own_device(device)
 
 
-def _folder_named(name: object) -> Path | None:
+def folder_named(name: object) -> Path | None:
     """None for what may be a name on the hub."""
     if not isinstance(name, str | os.PathLike) or name == "":
         raise SettingError(f"load_model takes a name on the hub or a folder, not {name!r}.")

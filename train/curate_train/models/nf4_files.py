@@ -14,6 +14,7 @@ from curate.errors import InputError
 from curate_train.models.quantized import quantized_layers
 from curate_train.precision.nf4 import BLOCK, GROUP, Packed, levels, scale_levels
 from curate_train.precision.nf4_layer import NF4Linear
+from curate_train.precision.policy import name_of
 
 # Follows the key of a packed weight, and holds JSON.
 STATE = ".quant_state.bitsandbytes__nf4"
@@ -48,10 +49,6 @@ def save(transformer: Any, tensors: Mapping[str, Tensor], folder: Path) -> None:
         "llm_int8_skip_modules": [path.removesuffix(".base_layer") for path in plain if ".adapters." not in path],
     }
     (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
-
-
-def name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _stored(layer: NF4Linear) -> dict[str, Tensor]:

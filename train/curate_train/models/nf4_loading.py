@@ -7,49 +7,19 @@ mapping of its own, since a mapping keeps every page that was read for as long a
 
 import contextlib
 import copy
-import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
 from transformers.pytorch_utils import Conv1D
-from transformers.utils.hub import cached_file
 
 from curate.errors import InputError, SettingError
 from curate_train.models import nf4_files
 from curate_train.models.quantized import install, pack_weight, quantize_model
+from curate_train.models.weight_files import WeightFiles
 from curate_train.precision.nf4 import Packed
-
-
-class _Checkpoint:
-    def __init__(self, source: str, revision: str | None) -> None:
-        def find(name: str) -> str | None:
-            return cached_file(source, name, revision=revision, _raise_exceptions_for_missing_entries=False)
-
-        names = ["model.safetensors"]
-        if not find(names[0]) and (index := find("model.safetensors.index.json")):
-            names = sorted(set(json.loads(Path(index).read_text())["weight_map"].values()))
-        self.files: dict[str, str] = {}
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        for name in names:
-            if (path := find(name)) is None:
-                raise InputError(
-                    f"{source} has no {name}, which quantising while loading needs. If its weights are in another "
-                    "format, load it without quantize, and let QLoraConfig quantise it."
-                )
-            with safe_open(path, "pt") as opened:
-                for key in opened.keys():  # noqa: SIM118
-                    self.files[key], self.shapes[key] = path, tuple(opened.get_slice(key).get_shape())
-
-    def read(self, key: str) -> Tensor:
-        with safe_open(self.files[key], "pt") as opened:
-            # A view would hold a mapping of the whole file, and hundreds of those exceed a job's `ulimit`.
-            tensor: Tensor = opened.get_tensor(key).clone()
-        return tensor
 
 
 def load_in_nf4(
@@ -61,7 +31,7 @@ def load_in_nf4(
     if getattr(config, "quantization_config", None) and not nf4_files.describes_nf4(config):
         raise InputError(f"{source} is quantised already, and not in NF4. Load it without quantize.")
     vars(config).pop("quantization_config", None)
-    checkpoint = _Checkpoint(source, revision)
+    checkpoint = WeightFiles(source, revision)
     keys = [key.removesuffix(nf4_files.STATE) for key in checkpoint.files if key.endswith(nf4_files.STATE)]
     if keys:
         packed = {key: nf4_files.read_packed(key, checkpoint.read) for key in keys}
@@ -77,12 +47,12 @@ def load_in_nf4(
     return model, report
 
 
-def _saved_dtype(checkpoint: _Checkpoint) -> torch.dtype:
+def _saved_dtype(checkpoint: WeightFiles) -> torch.dtype:
     tensors = map(checkpoint.read, checkpoint.files)
     return next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), torch.float32)
 
 
-def _packing(checkpoint: _Checkpoint, config: Any, dtype: torch.dtype, double_quant: bool) -> tuple[Any, Any]:
+def _packing(checkpoint: WeightFiles, config: Any, dtype: torch.dtype, double_quant: bool) -> tuple[Any, Any]:
     # Embeddings are compared with the head before they are tied.
     vocabulary = getattr(config.get_text_config(), "vocab_size", None)
     shapes = {key: shape for key, shape in checkpoint.shapes.items() if key.endswith(".weight") and len(shape) == 2}
@@ -107,7 +77,7 @@ def _packing(checkpoint: _Checkpoint, config: Any, dtype: torch.dtype, double_qu
 
 
 def _with_packed(
-    checkpoint: _Checkpoint, config: Any, dtype: torch.dtype, packed: Mapping[str, Packed]
+    checkpoint: WeightFiles, config: Any, dtype: torch.dtype, packed: Mapping[str, Packed]
 ) -> tuple[Any, Any]:
     with torch.device("meta"):
         skeleton = _class_for(config)(copy.deepcopy(config))
@@ -128,7 +98,7 @@ def _class_for(config: Any) -> Any:
 
 
 def _build(
-    checkpoint: _Checkpoint, config: Any, dtype: torch.dtype, shapes: Mapping[str, tuple[int, ...]]
+    checkpoint: WeightFiles, config: Any, dtype: torch.dtype, shapes: Mapping[str, tuple[int, ...]]
 ) -> tuple[Any, Any, dict[Tensor, str]]:
     """The model with hollow weights for the keys of `shapes`, and the key of each that arrived as it was."""
     # A column each, so that a transposed one is told by its strides.

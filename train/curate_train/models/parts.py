@@ -11,6 +11,8 @@ from transformers import PreTrainedModel
 from curate.errors import SettingError
 from curate_train.precision.policy import compute_dtype
 
+CLASSIFIERS = ("score", "classifier")
+
 
 def find_transformer(model: nn.Module) -> Any:
     """The outermost transformers model within `model`, or None."""
@@ -24,6 +26,13 @@ def transformer_of(model: object) -> Any:
             "load_model(name) gives one."
         )
     return transformer
+
+
+def heads_of(model: nn.Module) -> list[Any]:
+    """The output head and a classifier's, as they stand in the model. Those that it lacks are None."""
+    if (transformer := find_transformer(model)) is None:
+        return []
+    return [transformer.get_output_embeddings(), *map(transformer._modules.get, CLASSIFIERS)]
 
 
 def is_classifier(model: nn.Module) -> bool:

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from curate.errors import InputError, SettingError
-from curate_train.models.parts import find_transformer
+from curate_train.models.parts import find_transformer, heads_of
 from curate_train.precision.nf4 import Packed, quantize
 from curate_train.precision.nf4_layer import NF4Linear
+from curate_train.precision.policy import name_of
 
 
 def quantized_layers(model: nn.Module) -> dict[str, NF4Linear]:
@@ -27,9 +28,8 @@ def quantizable(model: nn.Module) -> dict[str, Any]:
     A subclass may compute something else, and is left alone.
     """
     uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
-    heads, wide = [], set()
+    heads, wide = heads_of(model), set()
     if (transformer := find_transformer(model)) is not None:
-        heads = [transformer.get_output_embeddings(), *map(transformer._modules.get, ("score", "classifier"))]
         wide = {*(transformer._keep_in_fp32_modules or ()), *(transformer._keep_in_fp32_modules_strict or ())}
     linear = {path: each for path, each in model.named_modules() if path and type(each) in (nn.Linear, Conv1D)}
     return {
@@ -69,10 +69,10 @@ def install(model: nn.Module, packed: dict[str, Packed]) -> None:
     for path, weight in packed.items():
         model.set_submodule(path, NF4Linear(model.get_submodule(path), weight))
     if (transformer := find_transformer(model)) is not None:
-        transformer.save_pretrained = _refuse_to_save
+        transformer.save_pretrained = refuse_to_save
 
 
-def _refuse_to_save(*_: Any, **__: Any) -> None:
+def refuse_to_save(*_: Any, **__: Any) -> None:
     raise SettingError("transformers would write this quantised model so that nothing loads it. Use save_model.")
 
 
@@ -89,7 +89,7 @@ def quantization_notes(model: nn.Module) -> dict[str, Any]:
     """What an adapter's folder must say for its base to be loaded as it is now."""
     if (layer := next(iter(quantized_layers(model).values()), None)) is None:
         return {}
-    source = str(layer.source_dtype).removeprefix("torch.")
+    source = name_of(layer.source_dtype)
     return {"quantized": {"format": "nf4", "double_quant": layer.double_quant, "source_dtype": source}}
 
 

@@ -6,19 +6,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import nn
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoConfig, AutoModelForSequenceClassification
 from transformers.utils import logging as transformers_logging
 
-from curate.errors import CurateError, InputError, SettingError
+from curate.errors import InputError, SettingError
 from curate.models.loading import _quiet
 from curate_train.adapters import files
 from curate_train.adapters.model import PeftModel
 from curate_train.models import deployed_files
+from curate_train.models.loading import explained, usual_dtype
 from curate_train.models.parts import is_classifier, transformer_of
 from curate_train.models.tokenizer import load_tokenizer
-from curate_train.precision.policy import choose_device, has_bf16
+from curate_train.precision.policy import own_device
 
 _HEAD = "score"
 
@@ -72,25 +72,19 @@ def load_reward_model(name: str | os.PathLike[str], *, dtype: torch.dtype | None
 
 
 def _load_classifier(source: str, dtype: torch.dtype | None, device: str, **settings: Any) -> tuple[Any, list[str]]:
-    try:
+    with explained(f"{source} could not be loaded as a sequence classifier"):
         config = AutoConfig.from_pretrained(source, trust_remote_code=False, **settings)
         deployed = deployed_files.format_in(config, source)
-        if dtype is None and deployed != "fp16" and not has_bf16(choose_device("auto")):
-            dtype = torch.float32
+        dtype = dtype or usual_dtype(deployed)
         if deployed:
             loaded: Any = deployed_files.load(AutoModelForSequenceClassification, source, None, config, dtype)
         else:
             loaded = AutoModelForSequenceClassification.from_pretrained(
                 source, dtype=dtype or "auto", trust_remote_code=False, output_loading_info=True, **settings
             )
-    except CurateError:
-        raise
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"{source} could not be loaded as a sequence classifier: {cause}") from error
     model, report = loaded
     model.tokenizer = load_tokenizer(source)
-    return model.to(choose_device(device, int(os.environ.get("LOCAL_RANK", 0)))), sorted(report["missing_keys"])
+    return model.to(own_device(device)), sorted(report["missing_keys"])
 
 
 def _load_adapted(folder: Path, dtype: torch.dtype | None, device: str) -> PeftModel:

@@ -20,6 +20,7 @@ from curate.buffers import to_numpy
 from curate.errors import SettingError
 from curate.schema import TEACHER_TARGETS
 from curate_train.data.batches import PaddingFreeBatch
+from curate_train.data.sequences import IGNORED
 from curate_train.distillation import stored
 from curate_train.distillation.own_replies import SAMPLED
 from curate_train.distillation.stored import TopTargets
@@ -30,8 +31,7 @@ from curate_train.loop import ranks
 from curate_train.losses.distillation import attention_error, divergence, top_divergence
 from curate_train.models.weights import sample_digest
 from curate_train.objectives.next_token import cut_batch
-from curate_train.objectives.objective import Loss, Objective, Pass
-from curate_train.objectives.replies import pass_limit
+from curate_train.objectives.objective import Loss, Objective, Pass, pass_limit
 
 # Attention maps are made for so many queries at a time, and again in the backward pass.
 _QUERIES = 256
@@ -144,7 +144,7 @@ class Distillation(Objective[Exercise]):
         terms, total = torch.zeros(len(targets), device=device), torch.zeros((), device=device)
         if self._wants_kl or lesson.hard_label_weight:
             # What the student sampled is no label.
-            labels = ids[targets].masked_fill(data.is_sampled[owners], -100).to(device)
+            labels = ids[targets].masked_fill(data.is_sampled[owners], IGNORED).to(device)
             their_states = None if theirs is None else theirs.states[places]
             total, terms = self._output_terms(ours.states[places], their_states, data.top, labels, metrics)
         if theirs is not None:

@@ -11,7 +11,7 @@ from torch import nn
 
 from curate_train.data.batches import PaddingFreeBatch
 from curate_train.forward.packed import PackedModel
-from curate_train.objectives.objective import CPU_PASS_TOKENS, Loss, Objective, Pass, spans_within
+from curate_train.objectives.objective import Loss, Objective, Pass, pass_limit, spans_within
 
 
 class NextToken(Objective[PaddingFreeBatch]):
@@ -23,7 +23,7 @@ class NextToken(Objective[PaddingFreeBatch]):
         return self._packed.active()
 
     def passes(self, micro_batches: Sequence[pa.RecordBatch]) -> list[Pass[PaddingFreeBatch]]:
-        limit = self._pass_tokens or (CPU_PASS_TOKENS if self._packed.device.type == "cpu" else None)
+        limit = pass_limit(self._pass_tokens, self._packed.device)
         passes = []
         for rows in micro_batches:
             batch = PaddingFreeBatch.from_rows(rows, self._max_length)

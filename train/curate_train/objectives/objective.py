@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import pyarrow as pa
+import torch
 from torch import Tensor, nn
 
 Data = TypeVar("Data")
@@ -67,6 +68,10 @@ class Objective(ABC, Generic[Data]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """What `state_dict` gave, on a resume."""
+
+
+def pass_limit(pass_tokens: int | None, device: torch.device) -> int | None:
+    return pass_tokens or (CPU_PASS_TOKENS if device.type == "cpu" else None)
 
 
 def spans_within(sizes: Sequence[int], limit: int | None) -> list[slice]:

@@ -10,9 +10,9 @@ from curate_train.data.replies import PAIR, Replies
 from curate_train.forward.scores import Scorer
 from curate_train.losses.preference import bradley_terry_loss
 from curate_train.models.parts import evaluating
-from curate_train.objectives.objective import Loss, Objective, Pass
+from curate_train.objectives.objective import Loss, Objective, Pass, pass_limit
 from curate_train.objectives.pairs import pair_metrics
-from curate_train.objectives.replies import cut_rows, pass_limit
+from curate_train.objectives.replies import cut_rows
 
 
 class Ranking(Objective[Replies]):

@@ -5,13 +5,12 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import pyarrow as pa
-import torch
 from torch import nn
 
 from curate_train.data.replies import PROMPT, token_lists
 from curate_train.forward.packed import PackedModel
 from curate_train.models.parts import evaluating
-from curate_train.objectives.objective import CPU_PASS_TOKENS, Data, Objective, spans_within
+from curate_train.objectives.objective import Data, Objective, pass_limit, spans_within
 from curate_train.objectives.reference import Reference
 
 
@@ -42,10 +41,6 @@ class ReplyObjective(Objective[Data]):
 
     def cut(self, micro_batches: Sequence[pa.RecordBatch], columns: Sequence[str]) -> list[tuple[pa.RecordBatch, int]]:
         return cut_rows(micro_batches, columns, self.pass_limit)
-
-
-def pass_limit(pass_tokens: int | None, device: torch.device) -> int | None:
-    return pass_tokens or (CPU_PASS_TOKENS if device.type == "cpu" else None)
 
 
 def cut_rows(

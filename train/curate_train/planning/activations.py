@@ -4,8 +4,8 @@ Each term is a tensor that forward/, fused/ or transformers saves. The tests cou
 """
 
 from curate_kernels.cpu.attention import BLOCK
-from curate_train.forward.attention import _flash_groups_heads
-from curate_train.losses.logprobs import _CPU_TILE, _GPU_TILE
+from curate_train.forward.attention import flash_groups_heads
+from curate_train.losses.logprobs import CPU_TILE, GPU_TILE
 from curate_train.planning.anatomy import Anatomy, Attention, Block, FeedForward, Norm
 from curate_train.planning.workload import Strategy, Workload
 
@@ -114,7 +114,7 @@ class Activations:
         if attention.has_dropout or (work.precision == "fp16" if work.on_cpu else narrow == 4):
             return own + queries * narrow  # One sequence at a time, and their outputs are joined in a copy.
         if not work.on_cpu:
-            return own + (0 if _flash_groups_heads() else 2 * (queries - keys) * narrow)
+            return own + (0 if flash_groups_heads() else 2 * (queries - keys) * narrow)
         width = attention.queries // attention.heads
         filler = -width % BLOCK / width
         return own + ((2 * queries + 2 * keys) * filler + queries) * narrow if filler else own
@@ -140,7 +140,7 @@ class Activations:
 
     def _in_head(self) -> float:
         """One tile of logits in its several forms, and the states with their gradients."""
-        rows, columns = _CPU_TILE if self._work.on_cpu else _GPU_TILE
+        rows, columns = CPU_TILE if self._work.on_cpu else GPU_TILE
         rows, columns, hidden = min(rows, self.tokens), min(columns, self._model.vocabulary), self._model.hidden
         of_weight = self._trains * columns * hidden * 2 * self._narrow
         return rows * columns * (8 + self._narrow) + of_weight + (3 * rows + 2 * self.tokens) * hidden * 4

@@ -17,7 +17,7 @@ from curate_train.adapters.layer import LINEAR, shape_of
 from curate_train.adapters.targets import ALL_LINEAR, find_targets
 from curate_train.forward.virtual import position_limit
 from curate_train.models import nf4_files
-from curate_train.models.loading import _folder_named
+from curate_train.models.loading import folder_named
 from curate_train.models.processor import reads_images
 from curate_train.models.quantized import quantizable
 from curate_train.parallel import spreading, tensor
@@ -108,7 +108,7 @@ class Anatomy:
 
 def read_anatomy(name: str | os.PathLike[str]) -> Anatomy:
     """Of a hub name or a folder. Only config.json is read."""
-    folder = _folder_named(name)
+    folder = folder_named(name)
     if folder is not None and (folder / files.CONFIG).is_file():
         base = files.read_options(folder).get("base_model_name_or_path")
         raise InputError(f"{name} is an adapter. Plan for its base model{f', {base}' if base else ''}.")

@@ -7,7 +7,7 @@ import torch
 from curate.errors import SettingError
 from curate_kernels.cpu.nf4 import BLOCK
 from curate_train.loop.config import LoopConfig
-from curate_train.loop.ranks import _BUCKET_ELEMENTS
+from curate_train.loop.ranks import BUCKET_ELEMENTS
 from curate_train.optim.moments import DEVICE_CHUNK
 from curate_train.planning.activations import Activations
 from curate_train.planning.anatomy import Anatomy, Weight
@@ -171,7 +171,7 @@ class _Holdings:
         """Whole gradients are summed over the processes in a joined copy."""
         if self._work.devices == 1 or (self._shards == self._work.devices and self._strategy.is_full):
             return 0
-        return 4 * min(self.trained, _BUCKET_ELEMENTS + self._largest * self._strategy.is_full)
+        return 4 * min(self.trained, BUCKET_ELEMENTS + self._largest * self._strategy.is_full)
 
 
 def estimate(model: Anatomy, work: Workload, strategy: Strategy) -> Estimate:

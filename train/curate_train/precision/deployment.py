@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from curate.errors import InputError, SettingError
 from curate_train.models.parts import find_transformer
-from curate_train.models.quantized import _refuse_to_save, quantized_layers
+from curate_train.models.quantized import quantized_layers, refuse_to_save
 from curate_train.precision.integer_layers import BITS, install, layers_to_round, packed_layers, refuse_while_rounded
 from curate_train.precision.integers import pack
 from curate_train.precision.policy import DeployedWeight
@@ -69,7 +69,7 @@ def seal(model: nn.Module) -> None:
             if weight.ndim > 1:
                 weight.__class__ = DeployedWeight
     elif (transformer := find_transformer(model)) is not None:
-        transformer.save_pretrained = _refuse_to_save
+        transformer.save_pretrained = refuse_to_save
 
 
 def _check_values(model: nn.Module, format: str) -> None:

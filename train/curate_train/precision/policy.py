@@ -40,6 +40,19 @@ def choose_device(name: str, local_rank: int = 0) -> torch.device:
     return device
 
 
+def own_device(name: torch.device | str) -> torch.device:
+    """Under a launcher, "cuda" is the GPU of this process."""
+    return choose_device(str(name), int(os.environ.get("LOCAL_RANK", 0)))
+
+
+def is_device(name: object) -> bool:
+    return re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(name)) is not None
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
     # Its cache would keep the casts of weights across an optimizer step.
     narrow = dtype != torch.float32
@@ -101,11 +114,11 @@ class MixedPrecision:
 
     def __post_init__(self) -> None:
         check_choice(self, "precision", ("auto", *_FORMATS))
-        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(self.device)):
+        if not is_device(self.device):
             refuse(self, "device", '"auto", "cpu", "cuda" or "cuda:N"')
 
     def _place(self) -> tuple[torch.device, torch.dtype]:
-        device = choose_device(str(self.device), int(os.environ.get("LOCAL_RANK", 0)))
+        device = own_device(self.device)
         return device, choose_dtype(self.precision, device)
 
     def master_weights(self, model: nn.Module) -> AbstractContextManager[None]:

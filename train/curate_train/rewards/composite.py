@@ -7,7 +7,8 @@ from typing import Self
 from torch import nn
 
 from curate.errors import SettingError
-from curate_train.rewards.base import RewardFunction, Sample, Score, as_reward, check_weight, fresh_name
+from curate_train.rewards.base import RewardFunction, Sample, Score, check_weight, fresh_name
+from curate_train.rewards.functions import as_reward
 
 
 class CompositeRewardFunction(RewardFunction):

@@ -13,8 +13,7 @@ from curate.buffers import offsets_of, to_arrow
 from curate_train.data.sequences import sequences_of, wrong_row
 from curate_train.forward.scores import Scorer
 from curate_train.models.parts import evaluating
-from curate_train.objectives.objective import Loss, Objective, Pass, spans_within
-from curate_train.objectives.replies import pass_limit
+from curate_train.objectives.objective import Loss, Objective, Pass, pass_limit, spans_within
 from curate_train.steering.attributes import values_of
 
 

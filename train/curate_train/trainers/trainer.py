@@ -16,7 +16,7 @@ from curate_train.data.iteration import Batches
 from curate_train.loop import ranks
 from curate_train.loop.callbacks import Callback, Record, TrainingRun
 from curate_train.loop.config import LoopConfig
-from curate_train.loop.optimizer import OptimizerFactory
+from curate_train.loop.optimizer import OptimizerFactory, check_optimizer
 from curate_train.loop.run import Loop
 from curate_train.models.parts import transformer_of
 from curate_train.models.tokenizer import adopt_template, check_vocabulary
@@ -50,7 +50,7 @@ class Trainer(ABC, Generic[Config]):
         if not isinstance(callbacks, Sequence) or not all(isinstance(each, Callback) for each in callbacks):
             raise SettingError(f"{name}: callbacks must be a list of curate_train.Callback objects.")
         if optimizer is not None:
-            _check_optimizer(name, optimizer, settings)
+            check_optimizer(name, optimizer, settings)
         if tokenizer is not None:
             if not hasattr(tokenizer, "apply_chat_template"):
                 raise SettingError(f"{name}: tokenizer must be one of transformers, not a {type(tokenizer).__name__}.")
@@ -137,11 +137,3 @@ def _warn_of_surprises(data: Any, eval_data: Any) -> None:
 def warn_if_moved(data: Any) -> None:
     if isinstance(data, Batches) and data._position != Position():
         log.warning("The trainer starts at the loader's first row, and not where a loop has left it.")
-
-
-def _check_optimizer(name: str, optimizer: object, config: LoopConfig) -> None:
-    if not callable(optimizer):
-        raise SettingError(f"{name}: optimizer must make one from parameter groups, as the class torch.optim.SGD does.")
-    for setting in ("optimizer", "adam_beta1", "adam_beta2", "adam_epsilon"):
-        if getattr(config, setting) != getattr(LoopConfig, setting):
-            raise SettingError(f"{name}: {setting} is for the default optimizer. Give yours its own.")

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from curate.errors import SettingError
+from curate_train.forward.blocks import forwarding
 from curate_train.transfer.calling import Inputs, call, device_of
 from curate_train.transfer.order import Extractor
 
@@ -88,16 +89,8 @@ def _intercepted(extractor: Extractor, answer: Callable[[int, Callable[[], Any]]
         inside = False
         return result
 
-    own = {module: vars(module).get("forward") for module in calls}
-    for module in own:
-        vars(module)["forward"] = partial(forward, module, module.forward)
-    try:
+    with forwarding({module: partial(forward, module, module.forward) for module in calls}):
         yield
-    finally:
-        for module, before in own.items():
-            del vars(module)["forward"]
-            if before is not None:
-                vars(module)["forward"] = before
     if done < len(calls):
         raise _irregular(extractor.name)
 

@@ -1,6 +1,5 @@
 """Transfer learning: change what a model trains, and train it on labelled rows."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
@@ -14,11 +13,11 @@ from curate.errors import SettingError
 from curate.io.parts import DEFAULT_SPLIT
 from curate_train.loop import ranks
 from curate_train.loop.callbacks import Callback, Record, TrainingRun
+from curate_train.loop.optimizer import check_optimizer
 from curate_train.loop.run import Loop, OptimizerFactory
 from curate_train.models.parts import evaluating, find_transformer
-from curate_train.precision.policy import autocast, choose_device, choose_dtype, master_weights
+from curate_train.precision.policy import autocast, choose_dtype, master_weights, own_device
 from curate_train.reporting import reporters
-from curate_train.trainers.trainer import _check_optimizer
 from curate_train.transfer import freezing
 from curate_train.transfer.calling import Inputs, device_of, ordinary_attention, scores_of
 from curate_train.transfer.config import FineTuneConfiguration
@@ -59,7 +58,7 @@ class TransferLearning:
             if not is_right:
                 raise SettingError(f"{type(self).__name__}: {name} must be {expected}, not a {type(given).__name__}.")
         if optimizer is not None:
-            _check_optimizer(type(self).__name__, optimizer, self.config)
+            check_optimizer(type(self).__name__, optimizer, self.config)
         if tokenizer is not None and (transformer := find_transformer(model)) is not None:
             transformer.tokenizer = tokenizer
         self.callbacks, self._tokenizer, self._optimizer = list(callbacks), tokenizer, optimizer
@@ -156,7 +155,7 @@ class TransferLearning:
     @contextmanager
     def _inference(self) -> Iterator[None]:
         """On the device, and in the formats, that the loop uses."""
-        device = choose_device(self.config.device, int(os.environ.get("LOCAL_RANK", 0)))
+        device = own_device(self.config.device)
         dtype = choose_dtype(self.config.precision, device)
         with (
             master_weights(self.model.to(device), dtype, trains=False),

@@ -21,6 +21,7 @@ from torch import Tensor
 from curate.buffers import offsets_of
 from curate.errors import CurateError
 from curate_train.loop.storage import Damaged
+from curate_train.precision.policy import name_of
 
 FORMAT_VERSION = 1
 INDEX, _ROWS = "store.json", "rows.bin"
@@ -49,7 +50,7 @@ def write_store(folder: Path, chunks: Iterable[Chunk], ragged: Collection[str]) 
         for numbers, lengths, tensors in chunks:
             append(_ROWS, np.stack([numbers, lengths], 1).astype("<i8"))
             for name, tensor in tensors.items():
-                form = {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": tensor.shape[1:]}
+                form = {"dtype": name_of(tensor.dtype), "shape": tensor.shape[1:]}
                 column = columns.setdefault(name, {"file": f"{len(columns)}.bin", **form, "ragged": name in ragged})
                 append(column["file"], tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
         for file, _ in files.values():
