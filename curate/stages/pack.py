@@ -5,7 +5,7 @@ spreads the work, at the price of about one part-filled pack for each window.
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -63,6 +63,12 @@ class SequencePacker(CorpusStage):
     @property
     def runs_python(self) -> bool:
         return False
+
+    def __call__(self, data: Any) -> Any:
+        """As any stage. A list of bare sequences of ids gives a list of dicts."""
+        if isinstance(data, list | tuple) and data and all(map(_is_bare, data)):
+            data = [{_IDS: ids.tolist() if hasattr(ids, "tolist") else list(ids)} for ids in data]
+        return super().__call__(data)
 
     def check(self, schema: pa.Schema) -> None:
         if "seq_lens" in schema.names or is_list(schema.field(LINE).type):
@@ -133,6 +139,11 @@ class SequencePacker(CorpusStage):
         ledger.measure("pack_fill", np.diff(places[bounds]) / self.max_length)
         ledger.count("slots", (len(bounds) - 1) * self.max_length)
         return _like(batch, packs)
+
+
+def _is_bare(row: object) -> bool:
+    """A list, or one of NumPy's or torch's vectors."""
+    return isinstance(row, list | tuple) or getattr(row, "ndim", None) == 1
 
 
 def _like(batch: pa.RecordBatch, columns: dict[str, pa.Array]) -> pa.RecordBatch:

@@ -1,6 +1,7 @@
 """Tokenised rows as tensors, with no padding."""
 
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Iterator, Mapping, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -9,11 +10,34 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from curate.errors import InputError
+from curate.schema import LINE, SOURCE
+from curate.values import concat
 from curate_train.data.sequences import IGNORED, sequences_of
+from curate_train.data.splits import slices_of
 
 
 def _bounds(seq_lens: tuple[int, ...]) -> Tensor:
     return torch.tensor((0, *seq_lens)).cumsum(0)
+
+
+def _as_batch(rows: Any) -> pa.RecordBatch:
+    if isinstance(rows, pa.RecordBatch):
+        return rows
+    if isinstance(rows, list) and rows and all(isinstance(each, PackedSequence) for each in rows):
+        return pa.RecordBatch.from_pylist([_as_row(each) for each in rows])
+    if isinstance(rows, str | os.PathLike | Mapping) or not isinstance(rows, Sized):
+        raise InputError(
+            f"from_rows takes rows in memory, such as a list of dicts, and not a {type(rows).__name__}. For a folder "
+            "or a Pipeline, use Loader(data)."
+        )
+    return concat([read() for read in slices_of(rows)]) if len(rows) else pa.RecordBatch.from_pylist([])
+
+
+def _as_row(pack: "PackedSequence") -> dict[str, Any]:
+    places = [origin.rpartition(":") for origin in pack.origins]
+    tokens = {"input_ids": pack.input_ids.tolist(), "loss_mask": pack.loss_mask.tolist(), "seq_lens": pack.seq_lens}
+    return tokens | {SOURCE: [source for source, _, _ in places], LINE: [int(line) for _, _, line in places]}
 
 
 def _positions(seq_lens: tuple[int, ...], device: torch.device) -> Tensor:
@@ -35,8 +59,12 @@ class PackedSequence:
         return _positions(self.seq_lens, self.input_ids.device)
 
     @classmethod
-    def from_rows(cls, rows: pa.RecordBatch) -> list[Self]:
-        """One for each row. A row that was not packed is a pack of one sequence."""
+    def from_rows(cls, rows: Any) -> list[Self]:
+        """One for each row of what `SequencePacker` returns: dicts, an Arrow table or batch, or a `datasets.Dataset`.
+
+        A row that was not packed is a pack of one sequence. For an output folder, use `Loader(folder).packs()`.
+        """
+        rows = _as_batch(rows)
         batches = (PaddingFreeBatch.from_rows(rows.slice(row, 1)) for row in range(len(rows)))
         return [cls(batch.input_ids[0], batch.loss_mask[0], batch.seq_lens, batch.origins) for batch in batches]
 
@@ -59,9 +87,12 @@ class PaddingFreeBatch(Mapping[str, Any]):
     __hash__ = object.__hash__
 
     @classmethod
-    def from_rows(cls, rows: pa.RecordBatch, max_length: int | None = None) -> Self:
-        """From packs or tokenised rows. A sequence of more than `max_length` tokens is an error."""
-        ids, targets, lengths, origins = sequences_of(rows, max_length)
+    def from_rows(cls, rows: Any, max_length: int | None = None) -> Self:
+        """From packs or tokenised rows: what `PackedSequence.from_rows` takes, or a list of what it gives.
+
+        A sequence of more than `max_length` tokens is an error.
+        """
+        ids, targets, lengths, origins = sequences_of(_as_batch(rows), max_length)
         return cls(torch.from_numpy(ids)[None], torch.from_numpy(targets)[None], tuple(lengths.tolist()), origins)
 
     def _runnable(self) -> Self:

@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from curate.errors import SettingError
 from curate.io.source import Source
 from curate.pipeline import Pipeline
-from curate_train.data.batches import PaddingFreeBatch
+from curate_train.data.batches import PackedSequence, PaddingFreeBatch
 from curate_train.data.feed import Feed, Position, open_feed
 from curate_train.data.live import output_of
 from curate_train.data.plan import Arrangement, own_setting
@@ -76,6 +76,14 @@ class Batches(Arrangement, IterableDataset[PaddingFreeBatch]):
                     yield batch
                 if worker is None and self._position != after:
                     raise SettingError("The loader was moved during this loop over it. Start a new loop.")
+                if step.ends_epoch:
+                    return
+
+    def packs(self) -> Iterator[PackedSequence]:
+        """This rank's rows for the rest of the epoch, one at a time. The loader's position does not move."""
+        with closing(self._feed.read(self._position)) as steps:
+            for step, _ in steps:
+                yield from PackedSequence.from_rows(step.micro_batches[0])
                 if step.ends_epoch:
                     return
 

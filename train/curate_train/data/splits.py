@@ -58,7 +58,7 @@ def split_names(data: Any) -> list[str]:
         return [str(name) for name, rows in data.items() if len(rows)]
     if _is_datasets(data, "Dataset") and SPLIT not in data.column_names:
         return [DEFAULT_SPLIT] if len(data) else []
-    return sorted({name for read in _slices(data) for name, _ in by_split(pa.table(read()))}, key=split_order)
+    return sorted({name for read in slices_of(data) for name, _ in by_split(pa.table(read()))}, key=split_order)
 
 
 def open_split(data: Any, split: str) -> Split:
@@ -140,7 +140,7 @@ def _read_group(path: str, size: int, number: int, columns: Sequence[str] | None
 
 def _in_memory(data: Any, split: str | None) -> Split | None:
     digest, blocks = hashlib.sha256(), []
-    for read in _slices(data):
+    for read in slices_of(data):
         if len(rows := _read_slice(read, split, None)):
             digest.update(MemoryShard(rows).identity().encode())
             blocks.append(Block(len(rows), rows.nbytes, partial(_read_slice, read, split)))
@@ -155,7 +155,7 @@ def _read_slice(read: Callable[[], pa.RecordBatch], split: str | None, columns: 
     return rows[:0] if chosen is None else concat(chosen.to_batches())
 
 
-def _slices(data: Any) -> list[Callable[[], pa.RecordBatch]]:
+def slices_of(data: Any) -> list[Callable[[], pa.RecordBatch]]:
     """All the rows, with origins."""
     if _is_datasets(data, "Dataset"):  # It may be larger than memory, so it is never joined.
         if data.format["type"] == "custom":
