@@ -47,6 +47,8 @@ if TYPE_CHECKING:
     from curate_train.loop.checkpoints import Restored as Restored
     from curate_train.loop.config import LoopConfig as LoopConfig
     from curate_train.loop.recompute import recomputing as recomputing
+    from curate_train.models.counting import get_trainable_parameters as get_trainable_parameters
+    from curate_train.models.counting import print_trainable_parameters as print_trainable_parameters
     from curate_train.models.loading import load_model as load_model
     from curate_train.models.loading import save_model as save_model
     from curate_train.models.scoring import load_reward_model as load_reward_model
@@ -212,9 +214,11 @@ _HOMES = {
     "dequantize_blocks": "optim.blocks",
     "fake_quantized": "precision.qat",
     "float8_layers": "precision.float8",
+    "get_trainable_parameters": "models.counting",
     "load_attribute_predictor": "steering.predictor",
     "load_model": "models.loading",
     "load_reward_model": "models.scoring",
+    "print_trainable_parameters": "models.counting",
     "quantize_blocks": "optim.blocks",
     "quantize_for_deployment": "precision.deployment",
     "recomputing": "loop.recompute",

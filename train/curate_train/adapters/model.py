@@ -22,6 +22,7 @@ from curate_train.adapters.request import request_of
 from curate_train.adapters.rounding import merged_before_rounding
 from curate_train.adapters.targets import classifier_heads
 from curate_train.loop.hooks import StepHooks
+from curate_train.models import counting
 from curate_train.models.quantized import dequantize_model
 from curate_train.precision.integer_layers import refuse_while_rounded
 from curate_train.precision.policy import refuse_deployed
@@ -257,19 +258,16 @@ class PeftModel(nn.Module):
         return self._active_companion if trains and self._active_companion is not None else StepHooks()
 
     def get_trainable_parameter_count(self) -> int:
-        return sum(weight.numel() for weight in self.parameters() if weight.requires_grad)
+        """The numbers that require a gradient: those of the active adapter, and any that were unfrozen."""
+        return counting.count_trainable(self)
 
     def get_total_parameter_count(self) -> int:
-        """A module that holds packed weights says with `logical_numel()` how many its own parameters stand for."""
-        packed = [module for module in self.modules() if hasattr(type(module), "logical_numel")]
-        within = {weight for module in packed for weight in module.parameters()}
-        weights = {*self.wrapped.parameters(), *self._companions.parameters()}
-        plain = sum(weight.numel() for weight in weights - within)
-        return plain + sum(cast(Any, module).logical_numel() for module in packed)
+        """The numbers of the base model and all adapters. A weight in NF4 counts as it would unpacked."""
+        return counting.count_all(self.wrapped) + counting.count_all(self._companions)
 
     def print_trainable_parameters(self) -> None:
-        trainable, total = self.get_trainable_parameter_count(), self.get_total_parameter_count()
-        print(f"trainable params: {trainable:,} || all params: {total:,} || trainable%: {100 * trainable / total:.4f}")
+        """Print both counts, and the share that trains."""
+        counting.print_trainable_parameters(self)
 
     def save_adapters(self, folder: str | os.PathLike[str], name: str | None = None) -> None:
         """Write the active adapter, or the named one, as a folder that peft loads, with the model's tokenizer."""
