@@ -42,7 +42,9 @@ def train(tmp_path):
 
 
 def logged(folder):
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    records = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    assert {record.pop("format_version") for record in records} <= {1}
+    return records
 
 
 def scalars(events, tag):

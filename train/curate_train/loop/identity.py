@@ -35,6 +35,8 @@ _FREE_IN_OPTIMIZER = {"lr", "weight_decay", "fused", "foreach", "capturable", "p
 
 def identity(model: nn.Module, config: LoopConfig, optimizer: Optimizer, data: str) -> dict[str, Any]:
     found = {name: value for name, value in vars(config).items() if name not in _FREE}
+    # One by one, so that a setting which a later version adds to them is passed over too.
+    found |= {f"fp8.{name}": value for name, value in vars(found.pop("fp8")).items()}
     found |= {
         "lower_is_better": config._seeks_lowest,
         "trainer": type(config).__name__,

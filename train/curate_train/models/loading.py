@@ -60,6 +60,7 @@ def load_model(
     with explained(f"{name} could not be loaded as a causal language model"):
         config = AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=False)
         loader = AutoModelForImageTextToText if reads_images(config) else AutoModelForCausalLM
+        nf4_files.take_note(config, source)
         deployed = deployed_files.format_in(config, source)
         dtype = dtype or usual_dtype(deployed)
         if deployed and quantize:

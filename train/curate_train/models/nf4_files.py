@@ -16,6 +16,8 @@ from curate_train.precision.nf4 import BLOCK, GROUP, Packed, levels, scale_level
 from curate_train.precision.nf4_layer import NF4Linear
 from curate_train.precision.policy import name_of
 
+# Its key in config.json. A folder that transformers wrote has none.
+NOTE, FORMAT_VERSION = "curate_nf4", 1
 # Follows the key of a packed weight, and holds JSON.
 STATE = ".quant_state.bitsandbytes__nf4"
 _CPU = torch.device("cpu")
@@ -26,6 +28,15 @@ _FILLING = 0x77
 def describes_nf4(config: Any) -> bool:
     found = getattr(config, "quantization_config", None)
     return isinstance(found, dict) and bool(found.get("load_in_4bit")) and found.get("bnb_4bit_quant_type") == "nf4"
+
+
+def take_note(config: Any, source: str) -> None:
+    """Refuse a later format. The note leaves the config, as the model may be saved again in another one."""
+    note = vars(config).pop(NOTE, {"format_version": FORMAT_VERSION})
+    if not isinstance(note, dict) or type(version := note.get("format_version")) is not int:
+        raise InputError(f"{source}: {NOTE} in config.json is damaged: {note!r:.80}.")
+    if version > FORMAT_VERSION:
+        raise InputError(f"{source} was written by a newer version of curate. Upgrade to load it.")
 
 
 def save(transformer: Any, tensors: Mapping[str, Tensor], folder: Path) -> None:
@@ -40,6 +51,7 @@ def save(transformer: Any, tensors: Mapping[str, Tensor], folder: Path) -> None:
     first = next(iter(layers.values()))
     plain = [path for path, each in transformer.named_modules() if isinstance(each, nn.Linear | Conv1D)]
     config = json.loads((folder / "config.json").read_text())
+    config[NOTE] = {"format_version": FORMAT_VERSION}
     config["quantization_config"] = {
         "quant_method": "bitsandbytes",
         "load_in_4bit": True,

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from curate.errors import SettingError
+from curate.errors import InputError, SettingError
 from curate.settings import check_number, check_positive, refuse
 from curate_train.loop import ranks
 from curate_train.parallel.shards import local
 
+FORMAT_VERSION = 1
 # Beyond this the scaled loss itself would overflow, in a run whose gradients are all zero.
 _HIGHEST = 2.0**64
 
@@ -62,7 +63,13 @@ class LossScaler:
             self.current_scale, self._good_steps = min(self.current_scale * self.scale_factor, _HIGHEST), 0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"scale": self.current_scale, "good_steps": self._good_steps}
+        return {"format_version": FORMAT_VERSION, "scale": self.current_scale, "good_steps": self._good_steps}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if not isinstance(state, Mapping):
+            raise SettingError(f"LossScaler takes what its state_dict() gave, not a {type(state).__name__}.")
+        if state.get("format_version", 1) > FORMAT_VERSION:
+            raise InputError("This loss scale was written by a newer version of curate. Upgrade to continue from it.")
+        if not state.keys() >= {"scale", "good_steps"}:
+            raise SettingError(f"This is not the state of a LossScaler: {state!r:.200}. Pass what state_dict() gave.")
         self.current_scale, self._good_steps = state["scale"], state["good_steps"]

@@ -10,6 +10,8 @@ from curate.errors import CurateError
 from curate_train.loop.callbacks import Callback, Record, TrainingRun
 from curate_train.reporting.records import so_far
 
+FORMAT_VERSION = 1
+
 
 class MetricsFile(Callback):
     def __init__(self, folder: Path) -> None:
@@ -45,6 +47,6 @@ class MetricsFile(Callback):
 
 
 def _line(record: Record) -> str:
-    """JSON has no NaN."""
+    """JSON has no NaN. Each line has the version, as a reader may see only the end of the file."""
     finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
-    return json.dumps(finite) + "\n"
+    return json.dumps(finite | {"format_version": FORMAT_VERSION}) + "\n"
