@@ -12,6 +12,7 @@ from curate_train import LoraConfig, PeftModel
 from curate_train.adapters.tiles import deal
 from curate_train.loop.recompute import recomputing
 from tiny_llms import VOCAB, disturbed, gradients, llm
+from transformers_names import enable_checkpointing
 
 CONFIGS = {
     "wide": LoraConfig(r=6, lora_alpha=3, target_modules="all-linear"),
@@ -159,7 +160,7 @@ def test_gradients_come_from_the_adapters_own_rows_also_when_recomputed():
     with recomputing(model):
         mixed = gradients(model, model(ids, adapter_names=NAMES, use_cache=False).logits.square().sum())
     assert_close(mixed, alone, rtol=1e-3, atol=1e-3)
-    model.train().gradient_checkpointing_enable()
+    enable_checkpointing(model.train())
     with pytest.raises(SettingError, match="gradient checkpointing"):
         model(ids, adapter_names=NAMES)
 

@@ -16,6 +16,7 @@ from curate_train.models import loading
 from curate_train.models.quantized import packed_digest
 from tiny_alignment import trainer
 from tiny_llms import counting, disturbed, llm, sft, trainable
+from transformers_names import enable_checkpointing
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 IDS = torch.tensor([[3, 9, 27, 17, 51], [4, 8, 16, 32, 1]])
@@ -111,7 +112,7 @@ def test_dylora_has_the_same_gradients_with_reentrant_checkpointing(with_hooks):
     for checkpoints in (False, True):
         model = disturbed(PeftModel(llm(), DyLoraConfig(max_r=64, **ALL)))
         if checkpoints:
-            model.gradient_checkpointing_enable({"use_reentrant": True})
+            enable_checkpointing(model, {"use_reentrant": True})
         if with_hooks:
             model.step_hooks().before_step(1)
         torch.manual_seed(0)

@@ -32,6 +32,7 @@ from curate_train.fused.swap import fused_layers
 from curate_train.loop.recompute import recomputing
 from curate_train.models.tokenizer import tokenizer_of
 from tiny_llms import VOCAB, assert_identical, counting, gradients, llm, logits_alone, plain_loss, sft, trainable
+from transformers_names import CACHE, enable_checkpointing
 
 COUNT = 3
 CONFIGS = {
@@ -61,7 +62,7 @@ def reference(model, ids):
         return base(inputs_embeds=embeddings, use_cache=False).logits[0, len(table) :]
     layers = table.view(len(table), base.config.num_hidden_layers, 2, -1, 8).permute(1, 2, 3, 0, 4)
     past = transformers.DynamicCache([(keys[None], values[None]) for keys, values in layers])
-    return base(ids, past_key_values=past).logits[0]
+    return base(ids, **{CACHE: past}).logits[0]
 
 
 def loss_of(logits, sequences):
@@ -171,7 +172,7 @@ def test_gradient_checkpointing(method, kind, switch):
     model, calls, inputs = adapted(method, kind), [], padded("left")
     expected = expected_of(model)
     if switch != "ours":
-        model.gradient_checkpointing_enable({"use_reentrant": switch == "reentrant"})
+        enable_checkpointing(model, {"use_reentrant": switch == "reentrant"})
     next(each for name, each in model.named_modules() if name.endswith("0.mlp")).register_forward_pre_hook(
         lambda *_: calls.append(1)
     )
@@ -230,8 +231,8 @@ def test_stepping_by_hand(method, kind, positions):
     mask = inputs["attention_mask"]
     for start, end in [(0, 14), (14, 15)] if kind == "mistral" else [(0, 5), (5, 13), (13, 14), (14, 15)]:
         own = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, start:end]} if positions and kind != "bloom" else {}
-        output = model(inputs["input_ids"][:, start:end], attention_mask=mask[:, :end], past_key_values=past, **own)
-        past = output.past_key_values
+        output = model(inputs["input_ids"][:, start:end], attention_mask=mask[:, :end], **{CACHE: past}, **own)
+        past = output[CACHE]
         steps.append(output.logits)
     expected = torch.cat([reference(model, ids) for ids in SEQUENCES])
     assert_close(torch.cat(steps, 1)[mask == 1], expected, atol=5e-5, rtol=1e-3)
@@ -358,9 +359,9 @@ def test_what_cannot_work_says_so(method):
     with pytest.raises(SettingError, match="static cache"):
         model.generate(ids, max_new_tokens=2, cache_implementation="static")
     with pytest.raises(InputError, match="filled cache"):
-        model.generate(ids, max_new_tokens=2, past_key_values=model(ids[:, :4]).past_key_values)
+        model.generate(ids, max_new_tokens=2, **{CACHE: model(ids[:, :4])[CACHE]})
     with pytest.raises(InputError, match="A cache must come from this adapter"):
-        model(ids[:, 5:], torch.ones_like(ids), past_key_values=model.wrapped(ids[:, :5]).past_key_values)
+        model(ids[:, 5:], torch.ones_like(ids), **{CACHE: model.wrapped(ids[:, :5])[CACHE]})
     with pytest.raises(InputError, match=r"attention_mask must have the shape \[rows, tokens\]"):
         model(ids, attention_mask=torch.zeros(1, 1, 9, 9))
     with pytest.raises(SettingError, match="needs a causal decoder"):

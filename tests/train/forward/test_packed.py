@@ -19,6 +19,7 @@ from curate_train.forward.sharing import MIN_SHARED, share_starts
 from curate_train.fused.swap import fused_layers
 from curate_train.objectives.next_token import NextToken
 from tiny_llms import VOCAB, counting, gradients, llm, logits_alone, plain_loss, sft, trainable, with_lora
+from transformers_names import enable_checkpointing
 
 
 def _rows():
@@ -122,7 +123,7 @@ def test_a_model_that_sees_the_future_is_refused():
 @pytest.mark.parametrize("prepare", [lambda model: model, with_lora], ids=["full", "lora"])
 def test_gradient_checkpointing(prepare, reentrant):
     plain, model, calls = prepare(llm("mistral")), prepare(llm("mistral")), []
-    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    enable_checkpointing(model, {"use_reentrant": reentrant})
     model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(torch.is_grad_enabled()))
     for each in (plain, model):
         sft(each, optimizer=torch.optim.SGD, learning_rate=0.5, max_steps=2).train(ROWS)

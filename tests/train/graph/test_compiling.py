@@ -25,6 +25,7 @@ from curate_train.forward.packed import PackedModel
 from curate_train.graph import compiling, opaque
 from tiny_llms import VOCAB, StopAt, assert_identical, counting, disturbed, gradients, llm, sft, weights, with_lora
 from tiny_teaching import distil, teacher_of
+from transformers_names import enable_checkpointing
 
 compiled = partial(GraphOptimizer.compiled, backend="eager")
 IDS = torch.tensor([[1, 2, 3]])
@@ -193,7 +194,7 @@ def test_compiling_again_and_again_is_an_error(monkeypatch):
 
 
 def self_checkpointing():
-    (model := llm()).gradient_checkpointing_enable()
+    enable_checkpointing(model := llm())
     return model
 
 
@@ -202,7 +203,7 @@ def self_checkpointing():
     [
         (lambda: PeftModel(llm(), PrefixTuningConfig()), "eager", "its own prefix"),
         (lambda: PeftModel(llm(), DyLoraConfig()), "eager", "rank changes"),
-        (self_checkpointing, "eager", "gradient_checkpointing_disable"),
+        (self_checkpointing, "eager", "_checkpointing_disable"),
         (lambda: torch.nn.Linear(2, 2), "eager", "marks no block"),
         (llm, "fastest", "backend must be"),
     ],

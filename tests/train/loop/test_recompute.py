@@ -13,6 +13,7 @@ from curate_train.forward.inner import InnerModel
 from curate_train.fused.swap import fused_layers
 from curate_train.loop import offload
 from tiny_llms import VOCAB, assert_identical, counting, disturbed, gradients, llm, plain_loss, sft, weights, with_lora
+from transformers_names import enable_checkpointing
 
 MODELS = {
     "plain": lambda: llm(num_hidden_layers=4),
@@ -261,6 +262,6 @@ def test_refusals(arguments, message):
 
 
 def test_an_interval_that_transformers_own_switch_would_undo_is_refused():
-    (model := llm()).gradient_checkpointing_enable()
-    with pytest.raises(SettingError, match="gradient_checkpointing_disable"), recomputing(model, 2):
+    enable_checkpointing(model := llm())
+    with pytest.raises(SettingError, match="_checkpointing_disable"), recomputing(model, 2):
         pass

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from curate.errors import SettingError
@@ -13,6 +14,12 @@ from curate.errors import SettingError
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         yield from [child] if isinstance(child, GradientCheckpointingLayer) else _blocks(child)
+
+
+def checkpointing_off() -> str:
+    """The call that turns transformers' own gradient checkpointing off, which it has renamed."""
+    kind = "activation" if hasattr(PreTrainedModel, "activation_checkpointing_disable") else "gradient"
+    return f"model.{kind}_checkpointing_disable()"
 
 
 def blocks_in(model: object, setting: str) -> list[nn.Module]:

@@ -22,7 +22,7 @@ from transformers import Cache
 
 from curate.errors import SettingError
 from curate_train.forward import traced
-from curate_train.forward.blocks import blocks_in, forwarding
+from curate_train.forward.blocks import blocks_in, checkpointing_off, forwarding
 from curate_train.graph import opaque
 from curate_train.models.parts import find_transformer
 
@@ -122,7 +122,7 @@ def _check_model(model: nn.Module, blocks: list[nn.Module]) -> None:
     if any(block.gradient_checkpointing for block in blocks):
         raise SettingError(
             "compile cannot go with transformers' own gradient checkpointing. Call "
-            "model.gradient_checkpointing_disable(), and use gradient_checkpointing=True or recomputing(model)."
+            f"{checkpointing_off()}, and use gradient_checkpointing=True or recomputing(model)."
         )
     if any("forward" in vars(block) for block in blocks):
         raise SettingError("compile: the blocks' forward is replaced already. Compile once, and before recomputing.")

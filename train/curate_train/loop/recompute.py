@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from curate.errors import SettingError
-from curate_train.forward.blocks import blocks_in, forwarding
+from curate_train.forward.blocks import blocks_in, checkpointing_off, forwarding
 from curate_train.loop import offload as offloading
 from curate_train.loop.replay import Call, states_in
 
@@ -93,7 +93,7 @@ def _check(blocks: list[nn.Module], interval: object, offload: object) -> None:
     if (interval != 1 or offload) and any(block.gradient_checkpointing for block in blocks):
         raise SettingError(
             "transformers' own gradient checkpointing is on, and keeps every block's input on the device. For an "
-            "interval or offloading, call model.gradient_checkpointing_disable()."
+            f"interval or offloading, call {checkpointing_off()}."
         )
     if interval != 1 and any(hasattr(block, "unshard") for block in blocks):
         raise SettingError(
