@@ -21,6 +21,8 @@ _SETTINGS = ("bottleneck_dim", "non_linearity")
 
 
 class AdapterPlacement(StrEnum):
+    """Which sublayers of each block a bottleneck adapter follows: attention, the feed-forward, or both."""
+
     AFTER_ATTN = "after_attn"
     AFTER_FF = "after_ff"
     BOTH = "both"

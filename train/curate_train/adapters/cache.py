@@ -29,7 +29,9 @@ class CacheStats:
 
 
 class LoraAdapterCache:
-    """Any number of threads may use it. Reading an adapter from disk holds up only those who wait for that adapter.
+    """Adapters in memory, by model and name. When it is full, the one that was used least recently leaves.
+
+    Any number of threads may use it. Reading an adapter from disk holds up only those who wait for that adapter.
 
     Args:
         max_adapters: How many it holds, over all models. None is no limit.
@@ -74,12 +76,13 @@ class LoraAdapterCache:
         return self._load(key, arriving) if is_first else arriving.result()
 
     def remove(self, model_id: str, name: str) -> bool:
-        """Whether the adapter was held. The next request for it asks the loader again."""
+        """Drop an adapter, and tell whether it was held. The next request for it asks the loader again."""
         key = _key(model_id, name)
         with self._lock:
             return self._drop(key)
 
     def clear(self) -> None:
+        """Drop every adapter. The counts in `stats` stay."""
         with self._lock:
             for key in [*self._held, *self._loading]:
                 self._drop(key)
@@ -94,6 +97,7 @@ class LoraAdapterCache:
 
     @property
     def stats(self) -> CacheStats:
+        """A snapshot with `adapters`, `bytes`, `hits`, `misses`, `loads` and `evictions`."""
         with self._lock:
             return replace(self._stats, adapters=len(self._held))
 

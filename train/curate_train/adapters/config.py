@@ -20,6 +20,8 @@ from curate_train.adapters.targets import Targets, find_targets
 
 
 class PeftType(StrEnum):
+    """The adapter methods. Each config class has its own as `peft_type`."""
+
     LORA = "lora"
     QLORA = "qlora"
     DORA = "dora"
@@ -45,6 +47,8 @@ class Saved:
 
 
 class BiasMode(StrEnum):
+    """Which of the model's biases train with a LoRA adapter: none, all, or those of the targeted layers."""
+
     NONE = "none"
     ALL = "all"
     LORA_ONLY = "lora_only"
@@ -52,7 +56,7 @@ class BiasMode(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class PeftConfig(ABC):
-    """The base of all adapter settings.
+    """The base of all adapter settings. `peft_type` names the method, and `mergeable` says whether it merges.
 
     Args:
         target_modules: Layer names or dotted suffixes; or one regular expression for the whole path; or "all-linear",
@@ -76,7 +80,7 @@ class PeftConfig(ABC):
         object.__setattr__(self, "modules_to_save", tuple(sorted(set(self.modules_to_save))))
 
     def resolved(self) -> "PeftConfig":
-        """The settings that are used, where these only stand for another method's."""
+        """The settings that are used. LoRA with a LoftQ start gives a `LoftQConfig`, and most give themselves."""
         return self
 
     def _prepare_base(self, model: nn.Module) -> None:  # noqa: B027

@@ -25,6 +25,8 @@ _EXTRAS = ("use_rslora", "rank_pattern", "alpha_pattern")
 
 
 class InitLoraWeights(StrEnum):
+    """How a LoRA adapter starts: with a uniform A, with a normal one, or by LoftQ on a base that is then quantised."""
+
     KAIMING = "kaiming"
     GAUSSIAN = "gaussian"
     LOFTQ = "loftq"
@@ -156,6 +158,17 @@ class LoraConfig(PeftConfig):
 
 
 class LoraLayer(LowRank):
+    """The LoRA adapter of one layer, which `model.get_submodule(path).adapter` gives.
+
+    It has the parameters `lora_A` and `lora_B`, and the numbers `r`, `alpha` and `dropout`.
+
+    Args:
+        down: A, of the shape [r, inputs].
+        up: B, of the shape [outputs, r].
+        alpha: The adapter's output is scaled by alpha / r.
+        dropout: The share of its inputs that is dropped in training.
+    """
+
     def __init__(self, down: Tensor, up: Tensor, alpha: float, dropout: float) -> None:
         super().__init__()
         self.lora_A, self.lora_B = nn.Parameter(down), nn.Parameter(up)
@@ -163,6 +176,7 @@ class LoraLayer(LowRank):
 
     @property
     def scale(self) -> float:
+        """alpha / r."""
         return self.alpha / self.r
 
     def _factors(self) -> tuple[Tensor, Tensor, float]:
@@ -172,4 +186,5 @@ class LoraLayer(LowRank):
         return {"lora_A.weight": self.lora_A, "lora_B.weight": self.lora_B}
 
     def extra_repr(self) -> str:
+        """The settings, for `print(model)`."""
         return f"r={self.r}, alpha={self.alpha}, dropout={self.dropout}"

@@ -39,6 +39,7 @@ class LowRank(Adapter):
         return Projection(partial(matrix, base), base.bias, *self._factors())
 
     def forward(self, base: nn.Module, x: Tensor) -> Tensor:
+        """The output of the linear layer `base` on `x`, with the adapter's term added."""
         if (projection := self._fused(base)) is not None:
             return project(x, [projection])[0]
         output: Tensor = base(x)

@@ -33,7 +33,16 @@ _NO_COMPANION = Companion()
 
 
 class PeftModel(nn.Module):
-    """Freezes `model`, and puts adapters into it in place. It is called like the model, and has its attributes."""
+    """Freezes a model, and puts an adapter into it in place. It is called like the model, and has its attributes.
+
+    `wrapped` is that model, `peft_config` has each adapter's settings by name, and `active_adapter` names the one that
+    runs and trains.
+
+    Args:
+        model: Any torch module with linear layers, such as `load_model` gives.
+        config: The adapter's method and settings, such as a `LoraConfig`.
+        name: What this adapter is called among others.
+    """
 
     def __init__(self, model: nn.Module, config: PeftConfig, name: str = DEFAULT) -> None:
         super().__init__()
@@ -82,7 +91,11 @@ class PeftModel(nn.Module):
         return adapted
 
     def forward(self, *arguments: Any, adapter_names: Names = None, **keywords: Any) -> Any:
-        """`adapter_names` has one for each row, in the place of the active adapter. None is the base model."""
+        """Call the model with the active adapter.
+
+        `adapter_names` has a name for each row, in the place of the active adapter. None in that list is the base
+        model.
+        """
         if adapter_names is not None:
             return request_of(self, adapter_names).call(*arguments, **keywords)
         companion = self._active_companion or _NO_COMPANION
@@ -93,11 +106,13 @@ class PeftModel(nn.Module):
             companion.after_call()
 
     def generate(self, *arguments: Any, adapter_names: Names = None, **keywords: Any) -> Any:
+        """The model's `generate`, with the active adapter or with `adapter_names` as in a call."""
         if adapter_names is not None:
             return request_of(self, adapter_names).generate(*arguments, **keywords)
         return (self._active_companion or _NO_COMPANION).generate(self.wrapped, *arguments, **keywords)
 
     def train(self, mode: bool = True) -> Self:
+        """As torch's, except that the base model's batch norms keep their statistics."""
         super().train(mode)
         self._hold_statistics()
         return self
@@ -139,7 +154,7 @@ class PeftModel(nn.Module):
             delattr(self.wrapped, name)
 
     def add_adapter(self, name: str, config: PeftConfig) -> None:
-        """The active adapter stays active."""
+        """Put another adapter on the same base model. The active one stays active."""
         if not isinstance(config, PeftConfig):
             raise SettingError(f"An adapter needs settings such as curate_train.LoraConfig(), not {type(config)}.")
         _check_new_name(name)
@@ -171,7 +186,7 @@ class PeftModel(nn.Module):
         self.set_active_adapter(name)
 
     def delete_adapter(self, name: str) -> None:
-        """If it was the active one, none is active afterwards, and the model computes what the base model does."""
+        """Remove an adapter. If it was the active one, the model then computes what the base model does."""
         if self._check_name(name) == self.active_adapter:
             self._note_unfrozen()
             self._switch(None)
@@ -186,7 +201,7 @@ class PeftModel(nn.Module):
         return self._layers[path]
 
     def set_active_adapter(self, name: str) -> None:
-        """Only the active adapter runs and trains."""
+        """Choose the adapter that runs and trains. All else is frozen."""
         self._check_name(name)
         self._note_unfrozen()
         self._switch(name)
@@ -204,7 +219,7 @@ class PeftModel(nn.Module):
         return self._unfrozen & weights.keys()
 
     def set_serving_rank(self, rank: int, name: str | None = None) -> None:
-        """The rank at which the active DyLoRA adapter, or the named one, runs, merges and is saved."""
+        """Choose the rank at which the active DyLoRA adapter, or the named one, runs, merges and is saved."""
         name = self._check_name(name or self.active_adapter)
         if not isinstance(choice := self._companion(name), RankChoice):
             raise SettingError(f"Only DyLoRA has a rank to choose, and {name!r} is {self.peft_config[name].peft_type}.")
@@ -351,7 +366,7 @@ class PeftModel(nn.Module):
         return self.wrapped
 
     def save_pretrained(self, *_: Any, **__: Any) -> None:
-        """The wrapped model's method would write a folder that nothing loads."""
+        """Refuses, as transformers would write a folder that nothing loads. Use `save_adapters`."""
         raise SettingError("Use save_adapters(folder), or save_model(model.merge_and_unload(), folder) for all of it.")
 
 

@@ -26,6 +26,8 @@ _SAMPLED_TOKENS = 256
 
 
 class PromptTuningInit(StrEnum):
+    """How a soft prompt starts: as noise, or as the embeddings of a text."""
+
     RANDOM = "random"
     TEXT = "text"
 

@@ -63,6 +63,7 @@ class ServedModel(nn.Module):
         return Request(self.wrapped, self._paths, adapter_names, self._choice).call(*arguments, **keywords)
 
     def generate(self, *arguments: Any, adapter_names: Names = None, **keywords: Any) -> Any:
+        """The model's `generate`, with `adapter_names` as in a call."""
         return Request(self.wrapped, self._paths, adapter_names, self._choice).generate(*arguments, **keywords)
 
     def __getattr__(self, name: str) -> Any:

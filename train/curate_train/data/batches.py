@@ -47,7 +47,14 @@ def _positions(seq_lens: tuple[int, ...], device: torch.device) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class PackedSequence:
-    """One pack. The tensors have the shape [T], and `origins` has "file:line" for each sequence."""
+    """One pack, as a loader's `packs()` gives it. `PaddingFreeBatch.from_rows` makes a model's inputs of several.
+
+    Args:
+        input_ids: The sequences end to end, of the shape [T].
+        loss_mask: True where that token is a target.
+        seq_lens: The length of each sequence.
+        origins: "file:line" for each sequence.
+    """
 
     input_ids: Tensor
     loss_mask: Tensor
@@ -56,6 +63,7 @@ class PackedSequence:
 
     @property
     def position_ids(self) -> Tensor:
+        """[T]. They start again from 0 at each sequence."""
         return _positions(self.seq_lens, self.input_ids.device)
 
     @classmethod
@@ -71,10 +79,16 @@ class PackedSequence:
 
 @dataclass(frozen=True, eq=False)
 class PaddingFreeBatch(Mapping[str, Any]):
-    """Sequences end to end, as tensors of the shape [1, T]. `model(**batch)` keeps them apart in those of transformers'
-    models that take position ids. Give the others, such as Bloom, MPT and Mamba, `padded()`.
+    """Sequences end to end, as tensors of the shape [1, T]. A loop over a loader gives these.
 
-    `loss_mask` is true where that token is a target, which a sequence's first token never is.
+    `model(**batch)` keeps the sequences apart in those of transformers' models that take position ids. Give the others,
+    such as Bloom, MPT and Mamba, `padded()`.
+
+    Args:
+        input_ids: The tokens.
+        loss_mask: True where that token is a target, which a sequence's first token never is.
+        seq_lens: The length of each sequence.
+        origins: "file:line" for each sequence.
     """
 
     input_ids: Tensor
@@ -104,11 +118,12 @@ class PaddingFreeBatch(Mapping[str, Any]):
 
     @cached_property
     def position_ids(self) -> Tensor:
+        """[1, T]. They start again from 0 at each sequence."""
         return _positions(self.seq_lens, self.input_ids.device)[None]
 
     @property
     def labels(self) -> Tensor:
-        """Not shifted, as transformers wants them."""
+        """The ids, with -100 where a token is no target. They are not shifted, as transformers wants them."""
         return self.input_ids.masked_fill(~self.loss_mask, IGNORED)
 
     @cached_property
@@ -118,9 +133,11 @@ class PaddingFreeBatch(Mapping[str, Any]):
 
     @cached_property
     def num_targets(self) -> int:
+        """How many tokens the loss counts."""
         return int(self.loss_mask.sum())
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> Self:
+        """A copy with its tensors on `device`."""
         ids, mask = (tensor.to(device, non_blocking=non_blocking) for tensor in (self.input_ids, self.loss_mask))
         moved = replace(self, input_ids=ids, loss_mask=mask)
         vars(moved)["num_targets"] = self.num_targets  # Counting there would wait for the device.

@@ -54,7 +54,7 @@ class Batches(Arrangement, IterableDataset[PaddingFreeBatch]):
 
     @property
     def epoch(self) -> int:
-        """That of the next batch, counted from 0."""
+        """The epoch of the next batch, counted from 0."""
         return self._position.epoch
 
     def __len__(self) -> int:
@@ -105,6 +105,7 @@ class Batches(Arrangement, IterableDataset[PaddingFreeBatch]):
         return self._feed.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from where `state_dict` was taken. A state of other data, or of another order of it, is an error."""
         self._feed.load_state_dict(state)
         self._move(self._feed.position)
 

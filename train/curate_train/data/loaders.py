@@ -23,7 +23,16 @@ from curate_train.data.plan import Plan, has_split, order_of, within
 class Loader(Batches):
     """Each row once in an epoch, shuffled anew for each. A loop over it gives `PaddingFreeBatch`es.
 
-    `data` is an output folder, a Pipeline, a `datasets.Dataset`, an Arrow table, a list of dicts or another loader.
+    The keywords are those of every loader. None leaves one to an outer loader or to the trainer.
+
+    Args:
+        data: An output folder, a Pipeline, a `datasets.Dataset`, an Arrow table, a list of dicts or another loader.
+        batch_size: Rows or packs in one batch on one rank.
+        seed: With the epoch, it decides the shuffle.
+        shuffle: False keeps the stored order.
+        split: The split to read. By default, train.
+        rank: Which share of each step this process takes. By default, its rank in torch.distributed.
+        world_size: How many shares there are. Give it with rank.
     """
 
     data: Any = field(repr=False)
@@ -88,6 +97,8 @@ class WeightedDataMixer(Batches):
 
 
 class CurriculumSchedule(StrEnum):
+    """How the share of open rows grows: by equal amounts, by equal factors, or in a few jumps."""
+
     LINEAR = "linear"
     EXPONENTIAL = "exponential"
     STEP = "step"
@@ -139,9 +150,14 @@ class CurriculumIterator(Batches):
 
 @dataclass(frozen=True, eq=False, init=False)
 class LengthBucketingIterator(Batches):
-    """Batches of rows of like length. A row's bucket is the first boundary that its tokens fit in, or one beyond.
+    """Batches of rows of like length. It also takes the keywords of `Loader`.
 
     An epoch ends with a short batch for each bucket that has rows left.
+
+    Args:
+        data: What `Loader` takes.
+        boundaries: Rising token counts. A row's bucket is the first that it fits in, or one beyond the last.
+        batch_size: Rows in one batch on one rank.
     """
 
     data: Any = field(repr=False)

@@ -21,6 +21,7 @@ class DistillationKLLoss(nn.Module):
         check_flags(self, "reverse")
 
     def forward(self, student: Tensor, teacher: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The mean over the positions. `mask` is true at the positions that count. The teacher gets no gradient."""
         _check_shapes(self, student.shape == teacher.shape, student, teacher, "the same positions and vocabulary")
         terms = divergence(student, teacher.detach(), self.temperature, self.reverse)
         return self.temperature**2 * _mean(self, terms, mask)
@@ -33,6 +34,7 @@ class AttentionDistillationLoss(nn.Module):
     """
 
     def forward(self, student: Tensor, teacher: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The mean over the queries. `mask` is true at the positions that count. The teacher gets no gradient."""
         if student is None or teacher is None:
             raise SettingError('There is no attention map. Load the models with attn_implementation="eager".')
         fits = student.ndim == teacher.ndim == 4 and student[:, 0].shape == teacher[:, 0].shape
@@ -61,6 +63,7 @@ class FeatureDistillationLoss(nn.Module):
         return feature_error(student, teacher.detach(), weight, self.normalize)
 
     def forward(self, student: Tensor, teacher: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The mean over the positions. `mask` is true at the positions that count. The teacher gets no gradient."""
         return _mean(self, self._terms(student, teacher), mask)
 
 

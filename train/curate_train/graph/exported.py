@@ -25,6 +25,7 @@ class OptimizedGraph(nn.Module):
         self._graphs: dict[Hashable, fx.GraphModule] = {}
 
     def forward(self, **inputs: Any) -> dict[str, Tensor]:
+        """The kept outputs, by name."""
         graph, inputs = self.graph_for(**inputs), dict(sorted(inputs.items()))
         try:
             found = graph(inputs)

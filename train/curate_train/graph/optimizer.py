@@ -13,9 +13,14 @@ from curate_train.graph.passes import remove_dead_code, remove_idle_operations
 
 
 class GraphOptimizer:
+    """Cuts a model down to the outputs that are needed, through torch.export, or compiles it.
+
+    The methods are static.
+    """
+
     @staticmethod
     def default_optimizations() -> list[Pass]:
-        """Each changes a graph in place."""
+        """The passes that remove idle operations and dead code. Each changes a `torch.fx.GraphModule` in place."""
         return [remove_idle_operations, remove_dead_code]
 
     @staticmethod

@@ -22,6 +22,10 @@ class GradientAccumulator:
 
     So the update does not depend on how a step's rows were cut. With torch.distributed initialised it also sums over
     the ranks, which may have made different numbers of passes; do not wrap the model in DistributedDataParallel.
+    `count` has this rank's terms since the last update.
+
+    Args:
+        parameters: The model's. Those that are frozen are passed over.
     """
 
     def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
@@ -54,7 +58,7 @@ class GradientAccumulator:
         return [self._shards.get(weight, weight) for weight in self._parameters]
 
     def accumulate(self, loss_sum: Tensor, count: float) -> None:
-        """`loss_sum` is the sum, not the mean, of `count` terms."""
+        """Run a backward pass. `loss_sum` is the sum, not the mean, of `count` terms."""
         ranks.before_backward(loss_sum if self._loss_scale == 1 else loss_sum * self._loss_scale).backward()
         self.count += count
         for weight in self._narrow:
@@ -105,6 +109,7 @@ class GradientAccumulator:
         return norm
 
     def reset(self) -> None:
+        """Drop the gradients and the count. `apply_update` does so itself."""
         self._sums, self.count = {}, 0.0
         for weight in (*self._parameters, *self._shards.values()):
             weight.grad = None

@@ -17,9 +17,18 @@ Record = dict[str, Any]
 
 @dataclass
 class TrainingRun:
-    """`history` has one dict for each optimizer step, and `evaluations` one for each evaluation, each with its `step`.
+    """A run as callbacks see it, and as `train` returns it. Its records include those from before a resume.
 
-    Both include what came before a resume. `stopped` is None, "early" or "requested".
+    Args:
+        model: The model that trains.
+        config: The trainer's settings.
+        total_steps: The optimizer steps that the run is to take.
+        history: One dict for each optimizer step, with `step`, `loss` and the other figures.
+        evaluations: One dict for each evaluation, with its `step`.
+        resumed_from: The checkpoint that it went on from, if any.
+        last_checkpoint: The newest checkpoint.
+        best_checkpoint: The one with the best `best_metric`, once the run has ended.
+        stopped: None, "early" or "requested".
     """
 
     model: nn.Module = field(repr=False)
@@ -34,6 +43,7 @@ class TrainingRun:
 
     @property
     def step(self) -> int:
+        """The optimizer steps so far."""
         return len(self.history)
 
     def stop(self) -> None:
@@ -48,22 +58,23 @@ class TrainingRun:
 
 
 class Callback:
-    """Override what you need. Every rank calls its own callbacks, with the same figures.
+    """Watches or stops a run. Override the methods that you need, and give the trainer `callbacks=[...]`.
 
-    Within them `run.model` is in evaluation mode and under the run's autocast, so it can be called, or generate.
+    Every rank calls its own callbacks, with the same figures. Within them `run.model` is in evaluation mode and under
+    the run's autocast, so it can be called, or generate.
     """
 
     def on_train_begin(self, run: TrainingRun) -> None:
-        """After any resume."""
+        """Called before the first step, and after any resume."""
 
     def on_evaluate(self, run: TrainingRun, figures: Record) -> None:
         """Numbers added to `figures`, under names that begin with `eval_`, are recorded and can be `best_metric`."""
 
     def on_step_end(self, run: TrainingRun, record: Record) -> None:
-        """After the step's evaluation, if it has one, and before its checkpoint."""
+        """Called with the step's record: after its evaluation, if it has one, and before its checkpoint."""
 
     def on_train_end(self, run: TrainingRun) -> None:
-        """Also when the run fails or is interrupted."""
+        """Called last, also when the run fails or is interrupted."""
 
 
 def make_plain(record: Record, author: Callback) -> None:

@@ -27,6 +27,8 @@ _NAME = re.compile(r"step-(\d{8,})")
 
 @dataclass(frozen=True)
 class Restored:
+    """What `CheckpointManager.restore` loaded: the checkpoint's `path`, its `step`, and the `extra` saved with it."""
+
     path: Path
     step: int
     extra: Any
@@ -36,8 +38,15 @@ class Restored:
 class CheckpointManager:
     """Saves what trains, the model's buffers, the optimizer and any `extra` state as `step-00000500/`.
 
-    Frozen weights are not saved. Under torch.distributed, call it on every rank. Each writes its shards of
-    weights that are DTensors, and any other number of ranks can read them.
+    Frozen weights are not saved. Under torch.distributed, call it on every rank. Each writes its shards of weights that
+    are DTensors, and any other number of ranks can read them.
+
+    Args:
+        checkpoint_dir: The folder for them, which all ranks must share.
+        save_every_n_steps: The interval at which `maybe_checkpoint` saves.
+        keep_last: How many of the newest stay, beside the best. None keeps all.
+        save_on_best_metric: The name of a metric. Its best value so far is saved too, and kept.
+        lower_is_better: Whether that metric should fall.
     """
 
     checkpoint_dir: str | os.PathLike[str]
@@ -57,7 +66,7 @@ class CheckpointManager:
         return Path(self.checkpoint_dir).expanduser()
 
     def checkpoints(self) -> list[Path]:
-        """Oldest first."""
+        """The folders of those that are kept, oldest first."""
         found = (path for path in self._folder.glob("step-*") if _NAME.fullmatch(path.name) and path.is_dir())
         return sorted(found, key=_age)
 
@@ -110,6 +119,10 @@ class CheckpointManager:
         optimizer: Optimizer | None = None,
         extra: Any = None,
     ) -> Path:
+        """Save now, remove the checkpoints that are no longer kept, and return the folder.
+
+        `extra` may hold tensors, numbers, text, lists and dicts. Nothing is pickled.
+        """
         path = self._folder / f"step-{step:08d}"
         figures = {name: float(value) for name, value in (metrics or {}).items() if hasattr(value, "__float__")}
 

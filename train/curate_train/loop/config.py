@@ -190,6 +190,7 @@ class LoopConfig:
 
     @property
     def logs(self) -> Path | None:
+        """The folder that the metrics go to: `log_dir`, or else `checkpoint_dir`."""
         folder = self.log_dir or self.checkpoint_dir
         return None if folder is None else Path(folder).expanduser()
 

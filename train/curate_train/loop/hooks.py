@@ -4,7 +4,10 @@ from torch import Tensor, nn
 
 
 class StepHooks:
-    """A module offers one as `step_hooks()`. Steps count from 1. Every rank calls it, with the same gradients."""
+    """What a model needs done around each optimizer step. `PeftModel.step_hooks()` gives one.
+
+    Steps count from 1. Every rank calls it, with the same gradients.
+    """
 
     def learning_rates(self) -> dict[nn.Parameter, float]:
         """Peak rates for some parameters, in the place of the run's."""

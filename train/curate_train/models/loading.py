@@ -40,14 +40,17 @@ def load_model(
 ) -> Any:
     """A causal language model, with its tokenizer as `model.tokenizer` (None if it has none).
 
-    A vision-language model also has its processor, as `model.processor`.
+    A vision-language model also has its processor, as `model.processor`. A model that was saved in NF4, or quantised
+    for deployment, stays so.
 
-    An adapter's folder gives a `PeftModel` on the base model that it names. `dtype` is by default the saved one, or
-    FP32 on a machine with no BF16. Trainers move the model to their own device.
-
-    `quantize="nf4"` packs each linear layer as it is read, and its scales too unless `double_quant` is False. A model
-    that was saved in NF4 stays so, and an adapter's base is quantised as it was when the adapter was saved.
-    One that was quantised for deployment also stays so, and in FP16 it has that dtype by default on any machine.
+    Args:
+        name: A name on the hub, or a folder. An adapter's folder gives a `PeftModel` on the base model that it names,
+            quantised as it was when the adapter was saved.
+        dtype: By default the saved one, or FP32 on a machine with no BF16. An FP16 export stays in FP16.
+        device: auto, cpu, cuda or cuda:N. Trainers move the model to their own device.
+        revision: A branch, a tag or a commit on the hub.
+        quantize: "nf4" packs each linear layer as it is read.
+        double_quant: False leaves the scales of NF4 unquantised.
     """
     if quantize not in (None, "nf4"):
         raise SettingError(f'load_model: quantize must be "nf4" or None, not {quantize!r}.')

@@ -22,13 +22,17 @@ _THEIRS = {"foreach", "capturable", "differentiable", "fused"}
 
 
 class Adam8bit(Optimizer):
-    """Each step is AdamW's, in FP32, from moments that were rounded to 8 bits after the step before.
+    """AdamW with a quarter of its state. Each step is in FP32, from moments that were rounded to 8 bits.
 
     Args:
+        params: Parameters or parameter groups, as for any optimizer of torch.
+        lr: The learning rate.
+        betas: The decays of the first and the second moment.
+        eps: What is added to the denominator.
         weight_decay: Decoupled, as in AdamW.
         block_size: How many numbers of a moment share a scale.
-        paged: Keep the state in pinned host memory, and bring it to the device a chunk at a time. The state of a
-            weight on the CPU is on the host either way.
+        paged: Keep the state in pinned host memory, and bring it to the device a chunk at a time. The state of a weight
+            on the CPU is on the host either way.
     """
 
     unpack_state = staticmethod(unpack_state)
@@ -49,11 +53,13 @@ class Adam8bit(Optimizer):
         super().__init__(params, defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """As torch's. A group may have its own `block_size` and `paged`."""
         _check_settings(self.defaults | param_group)
         super().add_param_group(param_group)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient. Returns what `closure` gives, if there is one."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
         work = [(weight, group) for group in self.param_groups for weight in group["params"] if weight.grad is not None]

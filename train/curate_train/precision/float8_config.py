@@ -10,13 +10,14 @@ from curate.settings import check_enum, check_number, refuse
 
 
 class FP8Format(StrEnum):
-    """The bits of the exponent and of the mantissa."""
+    """An 8-bit float, by the bits of its exponent and of its mantissa."""
 
     E4M3 = "e4m3"
     E5M2 = "e5m2"
 
     @property
     def max_value(self) -> float:
+        """The largest finite number that it holds."""
         return 448.0 if self is FP8Format.E4M3 else 57344.0
 
 

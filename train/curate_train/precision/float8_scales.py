@@ -39,7 +39,10 @@ class Magnitudes(nn.Module):
 
 
 class FP8ScaleManager(nn.Module):
-    """For each name, the largest magnitudes of the last steps. A tensor times its scale fits the format."""
+    """For each name, the largest magnitudes of the last steps. A tensor times its scale fits the format.
+
+    The arguments are those of `FP8TrainingConfig`.
+    """
 
     format_version: Tensor
 
@@ -61,6 +64,7 @@ class FP8ScaleManager(nn.Module):
 
     @property
     def names(self) -> list[str]:
+        """The layers that have a window."""
         return [key.removeprefix("/").replace("/", ".") for key in self._modules]
 
     def get_forward_scale(self, name: str, activation: Tensor) -> Tensor:
@@ -68,7 +72,7 @@ class FP8ScaleManager(nn.Module):
         return self._scale(name, activation, self.forward_max_value, backward=False)
 
     def get_backward_scale(self, name: str, gradient: Tensor) -> Tensor:
-        """Likewise, with backward_max_value and the gradients' window."""
+        """backward_max_value over the window's largest gradient, or with no history over this one's."""
         return self._scale(name, gradient, self.backward_max_value, backward=True)
 
     def _scale(self, name: str, tensor: Tensor, max_value: float, backward: bool) -> Tensor:
@@ -124,6 +128,7 @@ class FP8ScaleManager(nn.Module):
         return cast(list[Magnitudes], list(self._modules.values()))
 
     def step_hooks(self) -> StepHooks:
+        """Hooks that call `step` and `discard` at the right times. The trainers use these."""
         return _Hooks(self)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:

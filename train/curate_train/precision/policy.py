@@ -107,7 +107,12 @@ def has_lost_digits(weight: Tensor) -> bool:
 
 @dataclass(frozen=True)
 class MixedPrecision:
-    """The trainers' policy, for a loop of one's own. With "fp16", scale the loss with a LossScaler."""
+    """The trainers' policy, for a loop of one's own. With "fp16", scale the loss with a LossScaler.
+
+    Args:
+        precision: The format of matrix products: auto, bf16, fp16 or fp32. auto is BF16 where the hardware has it.
+        device: auto, cpu, cuda or cuda:N.
+    """
 
     precision: str = "auto"
     device: str = "auto"
@@ -122,12 +127,12 @@ class MixedPrecision:
         return device, choose_dtype(self.precision, device)
 
     def master_weights(self, model: nn.Module) -> AbstractContextManager[None]:
-        """Around the whole run. It moves the model to the device."""
+        """A context for the whole run, in which what trains is held in FP32. It moves the model to the device."""
         device, dtype = self._place()
         return master_weights(model.to(device), dtype)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """Around each forward pass."""
+        """A context for each forward pass."""
         return autocast(*self._place())
 
 

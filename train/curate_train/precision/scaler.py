@@ -20,7 +20,13 @@ _HIGHEST = 2.0**64
 
 
 class LossScaler:
-    """The scale falls by `scale_factor` after an overflow, and rises after `scale_window` steps without one."""
+    """Dynamic loss scaling, which keeps FP16 gradients from underflowing. `current_scale` is the present factor.
+
+    Args:
+        initial_scale: What the loss is first multiplied by.
+        scale_window: Steps without an overflow after which the scale rises.
+        scale_factor: By what it rises, and falls after an overflow.
+    """
 
     def __init__(self, initial_scale: float = 65536.0, scale_window: int = 2000, scale_factor: float = 2.0) -> None:
         self.initial_scale, self.scale_window, self.scale_factor = initial_scale, scale_window, scale_factor
@@ -32,6 +38,7 @@ class LossScaler:
         self._unscaled: set[Tensor] = set()
 
     def scale(self, loss: Tensor) -> Tensor:
+        """The loss times the scale, in FP32, for the backward pass."""
         return loss.float() * self.current_scale
 
     def unscale_and_check(self, parameters: Iterable[Tensor]) -> bool:
@@ -55,6 +62,7 @@ class LossScaler:
         return all(ranks.everyone(bool(torch.stack([each.isfinite().all() for each in gradients]).all())))
 
     def update(self, valid: bool) -> None:
+        """End a step. `valid` is what `unscale_and_check` gave."""
         self._unscaled.clear()
         self._good_steps = self._good_steps + 1 if valid else 0
         if not valid:
@@ -63,9 +71,11 @@ class LossScaler:
             self.current_scale, self._good_steps = min(self.current_scale * self.scale_factor, _HIGHEST), 0
 
     def state_dict(self) -> dict[str, Any]:
+        """The scale and the steps since it changed, as plain JSON."""
         return {"format_version": FORMAT_VERSION, "scale": self.current_scale, "good_steps": self._good_steps}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from what `state_dict` gave."""
         if not isinstance(state, Mapping):
             raise SettingError(f"LossScaler takes what its state_dict() gave, not a {type(state).__name__}.")
         if state.get("format_version", 1) > FORMAT_VERSION:

@@ -12,7 +12,11 @@ from curate_train.rewards.functions import as_reward
 
 
 class CompositeRewardFunction(RewardFunction):
-    """`parts` are rewards, or pairs of a reward and its weight. If one part fails, the completion has no reward."""
+    """A weighted sum of rewards. If one part fails, the completion has no reward.
+
+    Args:
+        parts: Rewards, or pairs of a reward and its weight. A plain function is a reward too.
+    """
 
     name = "sum"
 
@@ -22,7 +26,7 @@ class CompositeRewardFunction(RewardFunction):
             self.add(*part) if isinstance(part, tuple) else self.add(part)
 
     def add(self, reward: object, weight: float = 1.0, name: str | None = None) -> Self:
-        """The logs have the part, before its weight, as `reward/NAME`. It returns this same object."""
+        """Add a part, and return this same object. The logs have it, before its weight, as `reward/NAME`."""
         part = as_reward(reward)
         self._parts[fresh_name(name or part.name, self._parts)] = part, check_weight(weight)
         return self

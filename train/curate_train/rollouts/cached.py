@@ -15,9 +15,12 @@ from curate_train.rollouts.interface import Completion, RolloutPrompt, Sampling
 
 @dataclass(frozen=True)
 class CachedRollouts:
-    """A prompt is computed once for its group, and a row leaves the batch when it stops.
+    """The trainers' own `Rollouts`: sampling in the training process, with a KV cache.
 
-    A batch has at most `batch_size` completions, or one group.
+    A prompt is computed once for its group, and a row leaves the batch when it stops.
+
+    Args:
+        batch_size: The most completions that are sampled at once, unless one group has more.
     """
 
     batch_size: int = 256
@@ -28,6 +31,7 @@ class CachedRollouts:
     def generate(
         self, model: nn.Module, prompts: Sequence[RolloutPrompt], sampling: Sampling
     ) -> list[list[Completion]]:
+        """A group of completions for each prompt, drawn from that prompt's seed."""
         count = max(1, self.batch_size // sampling.group_size)
         batches = (prompts[first : first + count] for first in range(0, len(prompts), count))
         return [group for batch in batches for group in self._sample(model, batch, sampling)]

@@ -13,9 +13,13 @@ from curate_train.models.parts import evaluating
 
 @dataclass(frozen=True)
 class RolloutPrompt:
-    """`seed` decides its completions. `row` has the data's columns.
+    """A prompt that a trainer wants completions of.
 
-    `images` are the contents of image files, in the order in which `ids` has their tokens.
+    Args:
+        ids: Its tokens.
+        seed: Decides its completions.
+        row: The data's columns.
+        images: The contents of image files, in the order in which `ids` has their tokens.
     """
 
     ids: Sequence[int]
@@ -26,6 +30,16 @@ class RolloutPrompt:
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
+    """How a trainer wants its completions drawn.
+
+    Args:
+        group_size: Completions of each prompt.
+        max_new_tokens: The longest completion.
+        temperature: Divides the logits.
+        top_p: Only the likeliest tokens that have this much probability are drawn.
+        stop_ids: The tokens that end a completion.
+    """
+
     group_size: int = 1
     max_new_tokens: int = 256
     temperature: float = 1.0
@@ -34,7 +48,7 @@ class Sampling:
 
 
 class Completion(NamedTuple):
-    """`ids` end with the token that stopped them, unless they were `truncated` at the limit."""
+    """One sampled reply. `ids` end with the token that stopped them, unless they were `truncated` at the limit."""
 
     ids: Sequence[int]
     truncated: bool
@@ -42,6 +56,8 @@ class Completion(NamedTuple):
 
 @runtime_checkable
 class Rollouts(Protocol):
+    """What samples for a trainer, given as `rollouts=`: any object with this method, such as a server's client."""
+
     def generate(
         self, model: nn.Module, prompts: Sequence[RolloutPrompt], sampling: Sampling
     ) -> Sequence[Sequence[Completion]]:

@@ -86,7 +86,10 @@ class SteerLM:
         top_p: float = 1.0,
         seed: int | None = None,
     ) -> Reply:
-        """An attribute that is left out has its default. `temperature=0` always takes the likeliest token."""
+        """A reply to a text or a list of messages, as a pair of its `text` and whether it was `truncated`.
+
+        An attribute that is left out has its default. `temperature=0` always takes the likeliest token.
+        """
         Generation(max_new_tokens, temperature, top_p, seed)
         device, stops = next(self.model.parameters()).device, list(own_stops(self.model))
         ids = torch.tensor([self.prompt_ids(prompt, attributes, tools=tools)], device=device)

@@ -17,6 +17,8 @@ from curate_train.trainers.trainer import Trainer
 
 
 class TrainerType(StrEnum):
+    """The trainers that an `RLAlignmentPipeline` can build."""
+
     GRPO = "grpo"
     DAPO = "dapo"
     DR_GRPO = "dr_grpo"
@@ -137,7 +139,9 @@ class RLAlignmentPipeline:
         self.trainer: Trainer[Any] = config._trainer_type()(model, resolved, **keywords)
 
     def train(self, data: Any, eval_data: Any = None) -> TrainingRun:
+        """Train with the config's trainer. It takes and gives what that one's `train` does."""
         return self.trainer.train(data, eval_data)
 
     def evaluate(self, data: Any, split: str | None = None) -> Record:
+        """The figures of one evaluation by that trainer."""
         return self.trainer.evaluate(data, split)

@@ -188,7 +188,16 @@ class GroupTrainer(OnlineTrainer[Config]):
 
 
 class GRPOTrainer(GroupTrainer[GRPOConfig]):
-    """Samples completions of each row's `prompt_ids`, and favours those that `reward` rates above their group."""
+    """Samples completions of each row's `prompt_ids`, and favours those that `reward` rates above their group.
+
+    Every trainer that samples takes these keywords, and those of `SFTTrainingPipeline`.
+
+    Args:
+        reward: A function of `completion` and the data's columns, by name; one of our reward classes; or a list of
+            these, which is their sum.
+        reference: The model that the KL is measured from. By default, this one as it starts.
+        rollouts: A `Rollouts` that samples in the place of this process.
+    """
 
     config_type = GRPOConfig
 

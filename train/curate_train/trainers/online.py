@@ -108,6 +108,7 @@ class OnlineTrainer(Trainer[Config]):
             log.warning(f"{name} trains without the adapter's dropout, which would make the loss see another policy.")
 
     def train(self, data: Any, eval_data: Any = None) -> TrainingRun:
+        """Train the model in place on the prompts of `data`. The arguments are those of `SFTTrainingPipeline.train`."""
         run = super().train(data, eval_data)
         if {record["flat_group_share"] for record in run.history if "flat_group_share" in record} == {1}:
             log.warning("In every group all completions got the same reward, so the reward has taught nothing.")

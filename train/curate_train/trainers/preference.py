@@ -23,6 +23,8 @@ from curate_train.trainers.trainer import Trainer
 
 
 class DPOLossType(StrEnum):
+    """DPO's loss on the margin between two replies: the logistic one, IPO's squared one, or SLiC's hinge."""
+
     SIGMOID = "sigmoid"
     IPO = "ipo"
     HINGE = "hinge"

@@ -33,10 +33,18 @@ _SHARE_TOLERANCE = 0.1
 
 
 class ContinuedPretrainingWorkflow(SFTTrainingPipeline):
-    """Trains on `domain_mix_ratio` domain tokens and the rest general ones. An epoch is one pass over the domain's.
+    """Goes on pretraining on a domain's data, with general data mixed in. An epoch is one pass over the domain's.
 
-    Each iterator is what any trainer takes as data. With `peft_config`, `model` becomes a `PeftModel` around the one
-    given. `general_eval_data` takes the place of the general data's validation split, and False does without it.
+    It also takes the keywords of `SFTTrainingPipeline`.
+
+    Args:
+        model: A causal model of transformers.
+        sft_config: The settings.
+        general_iterator: The general data: whatever a trainer takes.
+        domain_iterator: The domain's data, for `run`. Leave it out to give it to `train`.
+        domain_mix_ratio: The domain's share of the tokens.
+        peft_config: If given, the attribute `model` is a `PeftModel` around the model.
+        general_eval_data: Takes the place of the general data's validation split. False does without it.
     """
 
     def __init__(
@@ -65,7 +73,7 @@ class ContinuedPretrainingWorkflow(SFTTrainingPipeline):
             self.model = PeftModel(model, peft_config)
 
     def run(self, eval_data: Any = None) -> TrainingRun:
-        """`eval_data` takes the place of the domain's validation split. False turns all evaluation off."""
+        """Train. `eval_data` takes the place of the domain's validation split, and False turns all evaluation off."""
         return self.train(None, eval_data)
 
     def train(self, data: Any, eval_data: Any = None) -> TrainingRun:

@@ -27,7 +27,18 @@ class SFTConfig(LoopConfig):
 
 
 class SFTTrainingPipeline(Trainer[SFTConfig]):
-    """Trains every weight that requires a gradient to predict the data's targets."""
+    """Trains every weight that requires a gradient to predict the data's targets.
+
+    Every trainer takes these arguments.
+
+    Args:
+        model: A causal model of transformers: plain, a `PeftModel`, or wrapped by peft.
+        config: The settings, of the class that `config_type` names. By default, that class's defaults.
+        tokenizer: Takes the place of the model's own.
+        callbacks: `Callback` objects.
+        optimizer: Makes an optimizer from parameter groups, as the class `torch.optim.SGD` does. By default the config
+            names one.
+    """
 
     config_type = SFTConfig
 

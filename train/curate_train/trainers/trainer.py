@@ -66,9 +66,11 @@ class Trainer(ABC, Generic[Config]):
         return feed
 
     def train(self, data: Any, eval_data: Any = None) -> TrainingRun:
-        """`data` is an output folder, a Pipeline, a `datasets.Dataset` or a loader.
+        """Train the model in place, going on from a checkpoint if the config's `checkpoint_dir` has one.
 
-        `eval_data` is by default its validation split, if it has one. False turns evaluation off.
+        Args:
+            data: An output folder, a Pipeline, a `datasets.Dataset`, a list of dicts or a loader.
+            eval_data: By default the validation split of `data`, if it has one. False turns evaluation off.
         """
         with ExitStack() as stack:
             feed = stack.enter_context(closing(self._open(data, training=True)))

@@ -52,6 +52,7 @@ class Features(Rows):
 
     @property
     def shapes(self) -> dict[str, tuple[int | None, ...]]:
+        """One row's shape for each tensor that crosses the boundary, with None for its tokens."""
         return {name: (*[None] * each["ragged"], *each["shape"]) for name, each in self._store.columns.items()}
 
     @property

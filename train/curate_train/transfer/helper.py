@@ -51,6 +51,7 @@ class TransferLearningHelper(TransferLearning):
 
     @cached_property
     def cache_dir(self) -> Path:
+        """The folder of the features: the one that was given, or a temporary one."""
         if self._given_dir is not None:
             return Path(self._given_dir).expanduser()
         folder = tempfile.mkdtemp(prefix="curate-features-")

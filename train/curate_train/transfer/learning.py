@@ -30,9 +30,10 @@ from curate_train.transfer.steps import NumberedSteps
 
 
 class TransferLearning:
-    """Changes `model` in place. The methods that do so return this object, and can be chained.
+    """Freezes a part of any torch module, gives it a new head, and trains it on labelled rows.
 
-    `tokenizer` takes the place of the model's own. `optimizer` makes one from parameter groups, instead of AdamW.
+    It changes `model` in place. The methods that do so return this object, and can be chained. The keywords are those
+    of `SFTTrainingPipeline`.
     """
 
     _input_count = 0
