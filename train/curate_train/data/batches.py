@@ -1,6 +1,7 @@
 """Tokenised rows as tensors, with no padding."""
 
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Iterator, Mapping, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -9,13 +10,34 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from curate_train.data.sequences import sequences_of
-
-IGNORED = -100
+from curate.errors import InputError
+from curate.schema import LINE, SOURCE
+from curate.values import concat
+from curate_train.data.sequences import IGNORED, sequences_of
+from curate_train.data.splits import slices_of
 
 
 def _bounds(seq_lens: tuple[int, ...]) -> Tensor:
     return torch.tensor((0, *seq_lens)).cumsum(0)
+
+
+def _as_batch(rows: Any) -> pa.RecordBatch:
+    if isinstance(rows, pa.RecordBatch):
+        return rows
+    if isinstance(rows, list) and rows and all(isinstance(each, PackedSequence) for each in rows):
+        return pa.RecordBatch.from_pylist([_as_row(each) for each in rows])
+    if isinstance(rows, str | os.PathLike | Mapping) or not isinstance(rows, Sized):
+        raise InputError(
+            f"from_rows takes rows in memory, such as a list of dicts, and not a {type(rows).__name__}. For a folder "
+            "or a Pipeline, use Loader(data)."
+        )
+    return concat([read() for read in slices_of(rows)]) if len(rows) else pa.RecordBatch.from_pylist([])
+
+
+def _as_row(pack: "PackedSequence") -> dict[str, Any]:
+    places = [origin.rpartition(":") for origin in pack.origins]
+    tokens = {"input_ids": pack.input_ids.tolist(), "loss_mask": pack.loss_mask.tolist(), "seq_lens": pack.seq_lens}
+    return tokens | {SOURCE: [source for source, _, _ in places], LINE: [int(line) for _, _, line in places]}
 
 
 def _positions(seq_lens: tuple[int, ...], device: torch.device) -> Tensor:
@@ -25,7 +47,14 @@ def _positions(seq_lens: tuple[int, ...], device: torch.device) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class PackedSequence:
-    """One pack. The tensors have the shape [T], and `origins` has "file:line" for each sequence."""
+    """One pack, as a loader's `packs()` gives it. `PaddingFreeBatch.from_rows` makes a model's inputs of several.
+
+    Args:
+        input_ids: The sequences end to end, of the shape [T].
+        loss_mask: True where that token is a target.
+        seq_lens: The length of each sequence.
+        origins: "file:line" for each sequence.
+    """
 
     input_ids: Tensor
     loss_mask: Tensor
@@ -34,21 +63,32 @@ class PackedSequence:
 
     @property
     def position_ids(self) -> Tensor:
+        """[T]. They start again from 0 at each sequence."""
         return _positions(self.seq_lens, self.input_ids.device)
 
     @classmethod
-    def from_rows(cls, rows: pa.RecordBatch) -> list[Self]:
-        """One for each row. A row that was not packed is a pack of one sequence."""
+    def from_rows(cls, rows: Any) -> list[Self]:
+        """One for each row of what `SequencePacker` returns: dicts, an Arrow table or batch, or a `datasets.Dataset`.
+
+        A row that was not packed is a pack of one sequence. For an output folder, use `Loader(folder).packs()`.
+        """
+        rows = _as_batch(rows)
         batches = (PaddingFreeBatch.from_rows(rows.slice(row, 1)) for row in range(len(rows)))
         return [cls(batch.input_ids[0], batch.loss_mask[0], batch.seq_lens, batch.origins) for batch in batches]
 
 
 @dataclass(frozen=True, eq=False)
 class PaddingFreeBatch(Mapping[str, Any]):
-    """Sequences end to end, as tensors of the shape [1, T]. `model(**batch)` keeps them apart in those of transformers'
-    models that take position ids. Give the others, such as Bloom, MPT and Mamba, `padded()`.
+    """Sequences end to end, as tensors of the shape [1, T]. A loop over a loader gives these.
 
-    `loss_mask` is true where that token is a target, which a sequence's first token never is.
+    `model(**batch)` keeps the sequences apart in those of transformers' models that take position ids. Give the others,
+    such as Bloom, MPT and Mamba, `padded()`.
+
+    Args:
+        input_ids: The tokens.
+        loss_mask: True where that token is a target, which a sequence's first token never is.
+        seq_lens: The length of each sequence.
+        origins: "file:line" for each sequence.
     """
 
     input_ids: Tensor
@@ -61,12 +101,15 @@ class PaddingFreeBatch(Mapping[str, Any]):
     __hash__ = object.__hash__
 
     @classmethod
-    def from_rows(cls, rows: pa.RecordBatch, max_length: int | None = None) -> Self:
-        """From packs or tokenised rows. A sequence of more than `max_length` tokens is an error."""
-        ids, targets, lengths, origins = sequences_of(rows, max_length)
+    def from_rows(cls, rows: Any, max_length: int | None = None) -> Self:
+        """From packs or tokenised rows: what `PackedSequence.from_rows` takes, or a list of what it gives.
+
+        A sequence of more than `max_length` tokens is an error.
+        """
+        ids, targets, lengths, origins = sequences_of(_as_batch(rows), max_length)
         return cls(torch.from_numpy(ids)[None], torch.from_numpy(targets)[None], tuple(lengths.tolist()), origins)
 
-    def runnable(self) -> Self:
+    def _runnable(self) -> Self:
         """This batch, or if it is empty, two tokens with no target: models refuse an empty input."""
         if self.seq_lens:
             return self
@@ -75,11 +118,12 @@ class PaddingFreeBatch(Mapping[str, Any]):
 
     @cached_property
     def position_ids(self) -> Tensor:
+        """[1, T]. They start again from 0 at each sequence."""
         return _positions(self.seq_lens, self.input_ids.device)[None]
 
     @property
     def labels(self) -> Tensor:
-        """Not shifted, as transformers wants them."""
+        """The ids, with -100 where a token is no target. They are not shifted, as transformers wants them."""
         return self.input_ids.masked_fill(~self.loss_mask, IGNORED)
 
     @cached_property
@@ -89,9 +133,11 @@ class PaddingFreeBatch(Mapping[str, Any]):
 
     @cached_property
     def num_targets(self) -> int:
+        """How many tokens the loss counts."""
         return int(self.loss_mask.sum())
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> Self:
+        """A copy with its tensors on `device`."""
         ids, mask = (tensor.to(device, non_blocking=non_blocking) for tensor in (self.input_ids, self.loss_mask))
         moved = replace(self, input_ids=ids, loss_mask=mask)
         vars(moved)["num_targets"] = self.num_targets  # Counting there would wait for the device.

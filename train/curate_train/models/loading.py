@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +24,9 @@ from curate_train.models.quantized import quantized_layers
 from curate_train.models.tokenizer import adopt_template, load_tokenizer, save_tokenizer, source_of
 from curate_train.parallel.shards import is_spread
 from curate_train.precision.deployment import deployed_format
-from curate_train.precision.policy import choose_device, has_bf16
+from curate_train.precision.policy import choose_device, has_bf16, is_device, name_of, own_device
 
-_DTYPES = {nf4_files.name_of(each): each for each in (torch.float32, torch.bfloat16, torch.float16, torch.float64)}
+_DTYPES = {name_of(each): each for each in (torch.float32, torch.bfloat16, torch.float16, torch.float64)}
 
 
 def load_model(
@@ -38,29 +40,32 @@ def load_model(
 ) -> Any:
     """A causal language model, with its tokenizer as `model.tokenizer` (None if it has none).
 
-    A vision-language model also has its processor, as `model.processor`.
+    A vision-language model also has its processor, as `model.processor`. A model that was saved in NF4, or quantised
+    for deployment, stays so.
 
-    An adapter's folder gives a `PeftModel` on the base model that it names. `dtype` is by default the saved one, or
-    FP32 on a machine with no BF16. Trainers move the model to their own device.
-
-    `quantize="nf4"` packs each linear layer as it is read, and its scales too unless `double_quant` is False. A model
-    that was saved in NF4 stays so, and an adapter's base is quantised as it was when the adapter was saved.
-    One that was quantised for deployment also stays so, and in FP16 it has that dtype by default on any machine.
+    Args:
+        name: A name on the hub, or a folder. An adapter's folder gives a `PeftModel` on the base model that it names,
+            quantised as it was when the adapter was saved.
+        dtype: By default the saved one, or FP32 on a machine with no BF16. An FP16 export stays in FP16.
+        device: auto, cpu, cuda or cuda:N. Trainers move the model to their own device.
+        revision: A branch, a tag or a commit on the hub.
+        quantize: "nf4" packs each linear layer as it is read.
+        double_quant: False leaves the scales of NF4 unquantised.
     """
     if quantize not in (None, "nf4"):
         raise SettingError(f'load_model: quantize must be "nf4" or None, not {quantize!r}.')
     if double_quant is not None and (not quantize or not isinstance(double_quant, bool)):
         raise SettingError('load_model: double_quant must be True or False, and goes with quantize="nf4".')
-    dtype, device, folder = _dtype_named(dtype), _device_named(device), _folder_named(name)
+    dtype, device, folder = _dtype_named(dtype), _device_named(device), folder_named(name)
     if folder is not None and _holds_an_adapter(folder):
         return _load_adapted(folder, quantize, double_quant, dtype=dtype, device=device, revision=revision)
     source = str(name if folder is None else folder.absolute())
-    try:
+    with explained(f"{name} could not be loaded as a causal language model"):
         config = AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=False)
         loader = AutoModelForImageTextToText if reads_images(config) else AutoModelForCausalLM
+        nf4_files.take_note(config, source)
         deployed = deployed_files.format_in(config, source)
-        if dtype is None and deployed != "fp16" and not has_bf16(choose_device("auto")):
-            dtype = torch.float32
+        dtype = dtype or usual_dtype(deployed)
         if deployed and quantize:
             raise SettingError(f"{name} is quantised already, in {deployed}. Load it without quantize.")
         if deployed:
@@ -71,11 +76,6 @@ def load_model(
             loaded = loader.from_pretrained(
                 source, dtype=dtype or "auto", revision=revision, trust_remote_code=False, output_loading_info=True
             )
-    except CurateError:
-        raise
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"{name} could not be loaded as a causal language model: {cause}") from error
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}.")
@@ -87,6 +87,23 @@ def load_model(
     return model.to(device)
 
 
+@contextmanager
+def explained(failure: str) -> Iterator[None]:
+    """What transformers raises on a bad name or folder becomes an error of ours."""
+    try:
+        yield
+    except CurateError:
+        raise
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"{failure}: {cause}") from error
+
+
+def usual_dtype(deployed: str | None) -> torch.dtype | None:
+    """None stands for the saved one."""
+    return None if deployed == "fp16" or has_bf16(choose_device("auto")) else torch.float32
+
+
 def _dtype_named(dtype: torch.dtype | str | None) -> torch.dtype | None:
     if dtype is None:
         return None
@@ -96,12 +113,12 @@ def _dtype_named(dtype: torch.dtype | str | None) -> torch.dtype | None:
 
 
 def _device_named(device: torch.device | str) -> torch.device:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(device)):
+    if not is_device(device):
         raise SettingError(f'load_model: device must be "auto", "cpu", "cuda" or "cuda:N", not {device!r}.')
-    return choose_device(str(device), int(os.environ.get("LOCAL_RANK", 0)))
+    return own_device(device)
 
 
-def _folder_named(name: object) -> Path | None:
+def folder_named(name: object) -> Path | None:
     """None for what may be a name on the hub."""
     if not isinstance(name, str | os.PathLike) or name == "":
         raise SettingError(f"load_model takes a name on the hub or a folder, not {name!r}.")

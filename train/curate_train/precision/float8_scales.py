@@ -39,7 +39,10 @@ class Magnitudes(nn.Module):
 
 
 class FP8ScaleManager(nn.Module):
-    """For each name, the largest magnitudes of the last steps. A tensor times its scale fits the format."""
+    """For each name, the largest magnitudes of the last steps. A tensor times its scale fits the format.
+
+    The arguments are those of `FP8TrainingConfig`.
+    """
 
     format_version: Tensor
 
@@ -61,6 +64,7 @@ class FP8ScaleManager(nn.Module):
 
     @property
     def names(self) -> list[str]:
+        """The layers that have a window."""
         return [key.removeprefix("/").replace("/", ".") for key in self._modules]
 
     def get_forward_scale(self, name: str, activation: Tensor) -> Tensor:
@@ -68,14 +72,14 @@ class FP8ScaleManager(nn.Module):
         return self._scale(name, activation, self.forward_max_value, backward=False)
 
     def get_backward_scale(self, name: str, gradient: Tensor) -> Tensor:
-        """Likewise, with backward_max_value and the gradients' window."""
+        """backward_max_value over the window's largest gradient, or with no history over this one's."""
         return self._scale(name, gradient, self.backward_max_value, backward=True)
 
     def _scale(self, name: str, tensor: Tensor, max_value: float, backward: bool) -> Tensor:
         if not isinstance(tensor, Tensor) or not tensor.is_floating_point() or not tensor.numel():
             raise SettingError(f"A scale is for a tensor of floating-point numbers, not {tensor!r:.60}.")
         own = tensor.detach().abs().amax().float()
-        return scale_for(max_value, self.magnitudes(name, tensor.device).largest()[int(backward)], own)
+        return scale_for(max_value, self._magnitudes(name, tensor.device).largest()[int(backward)], own)
 
     @torch.no_grad()
     def update(self, name: str, absmax: Tensor | float, *, backward: bool = False) -> None:
@@ -83,11 +87,11 @@ class FP8ScaleManager(nn.Module):
         is_tensor = isinstance(absmax, Tensor)
         if cast(Tensor, absmax).numel() != 1 if is_tensor else not isinstance(absmax, int | float) or absmax < 0:
             raise SettingError(f"absmax must be one magnitude, such as tensor.abs().max(), not {absmax!r:.60}.")
-        history = self.magnitudes(name, getattr(absmax, "device", None)).history[int(backward)]
+        history = self._magnitudes(name, getattr(absmax, "device", None)).history[int(backward)]
         newest = torch.as_tensor(absmax).to(history).abs().reshape(1)
         history.copy_(torch.where(newest.isfinite(), torch.cat([newest, history[:-1]]), history))
 
-    def magnitudes(self, name: str, device: torch.device | None = None) -> Magnitudes:
+    def _magnitudes(self, name: str, device: torch.device | None = None) -> Magnitudes:
         if not isinstance(name, str) or not name:
             raise SettingError(f"A scale belongs to a layer's name, not to {name!r:.60}.")
         # A module's name has no dots, and the first slash keeps it apart from the attributes.
@@ -124,6 +128,7 @@ class FP8ScaleManager(nn.Module):
         return cast(list[Magnitudes], list(self._modules.values()))
 
     def step_hooks(self) -> StepHooks:
+        """Hooks that call `step` and `discard` at the right times. The trainers use these."""
         return _Hooks(self)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
@@ -132,7 +137,7 @@ class FP8ScaleManager(nn.Module):
         for key in (key for key in state if key.startswith(f"{prefix}/")):
             if (window := state[key].shape[-1]) != self.rolling_window_size:
                 raise InputError(f"These scales have rolling_window_size={window}, not {self.rolling_window_size}.")
-            self.magnitudes(key.removeprefix(f"{prefix}/").removesuffix(".history"))
+            self._magnitudes(key.removeprefix(f"{prefix}/").removesuffix(".history"))
         super()._load_from_state_dict(state, prefix, *others)
 
 

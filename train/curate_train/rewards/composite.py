@@ -7,11 +7,16 @@ from typing import Self
 from torch import nn
 
 from curate.errors import SettingError
-from curate_train.rewards.base import RewardFunction, Sample, Score, as_reward, check_weight, fresh_name
+from curate_train.rewards.base import RewardFunction, Sample, Score, check_weight, fresh_name
+from curate_train.rewards.functions import as_reward
 
 
 class CompositeRewardFunction(RewardFunction):
-    """`parts` are rewards, or pairs of a reward and its weight. If one part fails, the completion has no reward."""
+    """A weighted sum of rewards. If one part fails, the completion has no reward.
+
+    Args:
+        parts: Rewards, or pairs of a reward and its weight. A plain function is a reward too.
+    """
 
     name = "sum"
 
@@ -21,32 +26,32 @@ class CompositeRewardFunction(RewardFunction):
             self.add(*part) if isinstance(part, tuple) else self.add(part)
 
     def add(self, reward: object, weight: float = 1.0, name: str | None = None) -> Self:
-        """The logs have the part, before its weight, as `reward/NAME`. It returns this same object."""
+        """Add a part, and return this same object. The logs have it, before its weight, as `reward/NAME`."""
         part = as_reward(reward)
         self._parts[fresh_name(name or part.name, self._parts)] = part, check_weight(weight)
         return self
 
-    def identity(self) -> object:
-        return {name: [weight, part.identity()] for name, (part, weight) in self._parts.items()}
+    def _identity(self) -> object:
+        return {name: [weight, part._identity()] for name, (part, weight) in self._parts.items()}
 
-    def check(self, columns: Collection[str]) -> None:
+    def _check(self, columns: Collection[str]) -> None:
         if not self._parts:
             raise SettingError("This CompositeRewardFunction has no parts. Give it one with .add(reward, weight).")
         for part, _ in self._parts.values():
-            part.check(columns)
+            part._check(columns)
 
     @contextmanager
-    def active(self, policy: nn.Module) -> Iterator[None]:
+    def _active(self, policy: nn.Module) -> Iterator[None]:
         with ExitStack() as stack:
             for part, _ in self._parts.values():
-                stack.enter_context(part.active(policy))
+                stack.enter_context(part._active(policy))
             yield
 
     def _models(self) -> list[nn.Module]:
         return [model for part, _ in self._parts.values() for model in part._models()]
 
-    def score(self, samples: Sequence[Sample]) -> list[Score]:
-        by_part = [part.score(samples) for part, _ in self._parts.values()]
+    def _scores(self, samples: Sequence[Sample]) -> list[Score]:
+        by_part = [part._scores(samples) for part, _ in self._parts.values()]
         return [self._sum(scores) for scores in zip(*by_part, strict=True)]
 
     def _sum(self, scores: Sequence[Score]) -> Score:
