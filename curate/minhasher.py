@@ -38,6 +38,7 @@ class MinHasher:
         return np.concatenate([signatures(h, offsets, self.num_hashes, self.seed) for h, offsets in found])
 
     def signature(self, text: str) -> NDArray[np.uint32]:
+        """The `num_hashes` values of one text."""
         return np.asarray(self.signatures([text])[0])
 
     def shingle_hashes(self, text: str) -> NDArray[np.uint32]:
@@ -54,7 +55,7 @@ class MinHasher:
         try:
             from datasketch import MinHash
         except ImportError as error:
-            raise SettingError("This needs datasketch: pip install 'curate-llm[datasketch]'.") from error
+            raise SettingError("This needs datasketch: pip install '.[datasketch]'.") from error
         return MinHash(seed=self.seed, hashvalues=self._checked(signature).copy(), hashfunc=int, scheme="affine32")
 
     def from_datasketch(self, minhash: Any) -> NDArray[np.uint32]:

@@ -159,22 +159,37 @@ def members(kind: type) -> Iterator[tuple[str, Any, bool]]:
     for name in dict.fromkeys(name for each in own for name in vars(each)):
         member = inspect.getattr_static(kind, name)
         function = next((getattr(member, key) for key in ("fget", "func", "__func__") if hasattr(member, key)), member)
-        is_new = not hasattr(base, name) if base else True
-        if inspect.isfunction(function) and _is_ours(function) and is_new and (name[0] != "_" or name == "__call__"):
-            yield name, function, isinstance(member, property | cached_property)
+        is_new = not (base and hasattr(base, name))
+        is_for_users = name == "__call__" or not name.startswith(("_", "extra_repr"))
+        if inspect.isfunction(function) and _is_ours(function) and is_new and is_for_users:
+            owner = f"{kind.__name__}." if isinstance(member, classmethod | staticmethod) else ""
+            yield owner + name, function, isinstance(member, property | cached_property)
 
 
 def _member(name: str, function: Any, is_property: bool) -> str:
     head = f"{name}: {_type(_source(function).returns)}" if is_property else _signature(name, function)
     prose, meanings = _parsed(function)
-    text = " ".join([prose, *(f"`{argument}`: {meaning}" for argument, meaning in meanings.items())]).strip()
+    items = (textwrap.fill(f"- `{key}`: {text}", WIDTH - 2, subsequent_indent="  ") for key, text in meanings.items())
+    text = "\n".join([prose, *items]).strip()
     return f"- `{head}`" + ("\\\n" + textwrap.indent(text, "  ") if text else "")
+
+
+@cache
+def _sections() -> dict[str, str]:
+    """For a name that is a heading in the manual, a link to that section."""
+    pages = (page for page in sorted(DOCS.glob("*.md")) if page.name not in PAGES.values())
+    return {
+        name: f"[{page.name}]({page.name}#{name.lower()})"
+        for page in pages
+        for name in re.findall(r"(?m)^##+ `?(\w+)`?$", page.read_text(encoding="utf-8"))
+    }
 
 
 def _entry(name: str, item: Any, page: str) -> Iterator[str]:
     prose, meanings = _parsed(item)
     arguments = _table(("Argument", "Meaning"), [(f"`{key}`", meaning) for key, meaning in meanings.items()])
     yield f"## {name}"
+    yield f"In the manual: {_sections()[name]}." if name in _sections() else ""
     if not inspect.isclass(item):
         yield from (_block(_signature(name, item)), prose, arguments)
     elif issubclass(item, Enum):
@@ -183,7 +198,9 @@ def _entry(name: str, item: Any, page: str) -> Iterator[str]:
     else:
         own, base = _own_classes(item)
         yield from (_constructor(name, item), prose)
+        config = getattr(item, "config_type", None)
         yield f"Extends {_link(base, page)}." if base else ""
+        yield f"Its settings are a {_link(config, page)}." if config in public() else ""
         yield _fields(item, own) if dataclasses.is_dataclass(item) else arguments
         yield "\n".join(_member(*each) for each in members(item))
 

@@ -44,6 +44,7 @@ class LocalExecutor:
 
     @property
     def workers_per_machine(self) -> int:
+        """All of them, as they share this machine's memory."""
         return self.workers
 
     def __enter__(self) -> Self:
@@ -65,6 +66,10 @@ class LocalExecutor:
         wants_gpu: bool = False,
         ahead: int | None = None,
     ) -> Iterator[R]:
+        """Yield the results in the tasks' order, with at most `ahead` started and not yet taken.
+
+        A function that `runs_python` holds the interpreter lock, so it gets processes and not threads.
+        """
         if self.workers == 1 or len(tasks) <= 1:
             yield from map(function, tasks)
             return

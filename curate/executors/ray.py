@@ -53,7 +53,7 @@ class RayExecutor:
         try:
             import ray
         except ImportError as error:
-            raise CurateError("RayExecutor needs Ray: pip install 'curate-llm[ray]'") from error
+            raise CurateError("RayExecutor needs Ray: pip install '.[ray]'") from error
         if not ray.is_initialized():
             _check_reachable(self.address)
             try:
@@ -86,6 +86,10 @@ class RayExecutor:
         wants_gpu: bool = False,
         ahead: int | None = None,
     ) -> Iterator[R]:
+        """Yield the results in the tasks' order, with at most `ahead` started and not yet taken.
+
+        With `wants_gpu`, each task also takes a share of a GPU, if the cluster has any.
+        """
         import ray
 
         gpus = self._gpu_share() if wants_gpu and tasks else 0

@@ -65,6 +65,7 @@ class Endpoint:
         object.__setattr__(self, "extra", extra)
 
     def key(self) -> str | None:
+        """The value of the variable `key_env`, or None if none is named. An unset or malformed key is an error."""
         if self.key_env is None:
             return None
         key = os.environ.get(self.key_env, "").strip()

@@ -45,7 +45,7 @@ def _explained(name: str) -> Iterator[None]:
     except CurateError:
         raise
     except ImportError as error:
-        raise InputError(f"{name}: reading it needs `pip install 'curate-llm[datasets]'` ({error}).") from error
+        raise InputError(f"{name}: reading it needs `pip install '.[datasets]'` ({error}).") from error
     except Exception as error:
         advice = " Pass one as config=." if "Config name is missing" in str(error) else ""
         raise InputError(f"{name}: `datasets` cannot read it ({type(error).__name__}: {error}).{advice}") from error

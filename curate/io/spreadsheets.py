@@ -89,7 +89,7 @@ def _workbook(file: File, results: bool) -> Iterator[Any]:
     try:
         import openpyxl
     except ImportError:
-        raise InputError(f"{file.name}: reading spreadsheets needs `pip install 'curate-llm[xlsx]'`.") from None
+        raise InputError(f"{file.name}: reading spreadsheets needs `pip install '.[xlsx]'`.") from None
     with open_seekable(file) as stream:
         try:
             for member in zipfile.ZipFile(stream).infolist():

@@ -32,7 +32,7 @@ def need(module: str) -> Any:
     try:
         return import_module(module)
     except ImportError as error:
-        raise CurateError(f"This stage needs {module}: pip install 'curate-llm[models]'. ({error})") from error
+        raise CurateError(f"This stage needs {module}: pip install '.[models]'. ({error})") from error
 
 
 def check_model_settings(owner: Any) -> None:

@@ -48,7 +48,7 @@ class MainContentExtractor(Stage):
         check_flags(self, "comments", "tables", "annotate")
         check_columns(self, "columns")
         if find_spec("trafilatura") is None:
-            raise CurateError("MainContentExtractor needs trafilatura: pip install 'curate-llm[extract]'")
+            raise CurateError("MainContentExtractor needs trafilatura: pip install '.[extract]'")
 
     def facts(self) -> dict[str, Any]:
         return {name: version(name) for name in ("trafilatura", "justext", "lxml") if find_spec(name)}

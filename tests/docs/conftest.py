@@ -1,6 +1,5 @@
 import sys
 from contextlib import ExitStack
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -41,7 +40,8 @@ def follow(hub_cache, tmp_path, tmp_path_factory, monkeypatch, request):
     from docs.reader import SERVER, Reader
 
     # Graphs are traced both ways, but not built as C++, which takes minutes. tests/train/graph does that.
-    monkeypatch.setattr(compiling, "compiled", partial(compiling.compiled, backend="aot_eager"))
+    compiler = compiling._Compiler
+    monkeypatch.setattr(compiling, "_Compiler", lambda _, *others: compiler("aot_eager", *others))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])  # `curate run` adds its file's folder.
     # The variables are for worker processes. This one has read them already.

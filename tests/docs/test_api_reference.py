@@ -28,7 +28,7 @@ def _entries(package):
 @each_package
 def test_it_is_current(package):
     is_current = written(package) == generator()["page_of"](package)
-    assert is_current, "A public name, a signature or a docstring has changed. Run `make docs`."
+    assert is_current, "A public name, a signature, a docstring or its heading has changed. Run `make docs`."
 
 
 @each_package

@@ -189,7 +189,7 @@ def test_a_model_that_would_give_random_scores_is_refused(encoder, classifier, t
 
 def test_a_missing_extra_is_named(classifier, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(CurateError, match=r"curate-llm\[models\]"):
+    with pytest.raises(CurateError, match=r"pip install '\.\[models\]'"):
         ToxicityFilter(classifier)(TEXTS)
 
 

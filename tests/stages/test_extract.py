@@ -91,5 +91,5 @@ def test_wrong_settings_and_a_missing_library_are_refused(monkeypatch):
     with pytest.raises(CurateError, match="favor"):
         MainContentExtractor(favor="both")
     monkeypatch.setattr(extract, "find_spec", lambda name: None)
-    with pytest.raises(CurateError, match=r"curate-llm\[extract\]"):
+    with pytest.raises(CurateError, match=r"pip install '\.\[extract\]'"):
         MainContentExtractor()
