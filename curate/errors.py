@@ -15,3 +15,8 @@ class SchemaError(CurateError, ValueError):
 
 class InputError(CurateError):
     """An input is missing or cannot be read. The message starts with its file and line, where it has them."""
+
+
+def install_hint(extra: str) -> str:
+    """The project is on no index, so pip must be given its folder."""
+    return f"In your clone of curate, run: pip install '.[{extra}]'"

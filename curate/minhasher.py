@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from curate.buffers import to_arrow
-from curate.errors import InputError, SettingError
+from curate.errors import InputError, SettingError, install_hint
 from curate.schema import is_text
 from curate.settings import check_number
 from curate.text.view import pieces_of, plain_strings
@@ -55,7 +55,7 @@ class MinHasher:
         try:
             from datasketch import MinHash
         except ImportError as error:
-            raise SettingError("This needs datasketch: pip install '.[datasketch]'.") from error
+            raise SettingError(f"This needs datasketch. {install_hint('datasketch')}") from error
         return MinHash(seed=self.seed, hashvalues=self._checked(signature).copy(), hashfunc=int, scheme="affine32")
 
     def from_datasketch(self, minhash: Any) -> NDArray[np.uint32]:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
 from curate.engine.fingerprint import library_fingerprint
-from curate.errors import CurateError, SettingError
+from curate.errors import CurateError, SettingError, install_hint
 from curate.executors.sending import call, pickled
 from curate.own_code import own_modules
 from curate.settings import check_number
@@ -53,7 +53,7 @@ class RayExecutor:
         try:
             import ray
         except ImportError as error:
-            raise CurateError("RayExecutor needs Ray: pip install '.[ray]'") from error
+            raise CurateError(f"RayExecutor needs Ray. {install_hint('ray')}") from error
         if not ray.is_initialized():
             _check_reachable(self.address)
             try:

@@ -11,7 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from curate.errors import CurateError, InputError, SettingError
+from curate.errors import CurateError, InputError, SettingError, install_hint
 from curate.io.earlier import chosen_splits
 from curate.io.names import Renames, relabelled, renames_of
 from curate.io.options import HUB, ReadOptions
@@ -45,7 +45,7 @@ def _explained(name: str) -> Iterator[None]:
     except CurateError:
         raise
     except ImportError as error:
-        raise InputError(f"{name}: reading it needs `pip install '.[datasets]'` ({error}).") from error
+        raise InputError(f"{name}: reading it needs `datasets` ({error}). {install_hint('datasets')}") from error
     except Exception as error:
         advice = " Pass one as config=." if "Config name is missing" in str(error) else ""
         raise InputError(f"{name}: `datasets` cannot read it ({type(error).__name__}: {error}).{advice}") from error

@@ -12,7 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from curate.errors import InputError
+from curate.errors import InputError, install_hint
 from curate.io.files import File, Piece, check_expansion, open_seekable
 from curate.io.options import ReadOptions
 from curate.io.origins import Record
@@ -89,7 +89,7 @@ def _workbook(file: File, results: bool) -> Iterator[Any]:
     try:
         import openpyxl
     except ImportError:
-        raise InputError(f"{file.name}: reading spreadsheets needs `pip install '.[xlsx]'`.") from None
+        raise InputError(f"{file.name}: reading spreadsheets needs openpyxl. {install_hint('xlsx')}") from None
     with open_seekable(file) as stream:
         try:
             for member in zipfile.ZipFile(stream).infolist():

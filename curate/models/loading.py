@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from curate.errors import CurateError, InputError, SettingError
+from curate.errors import CurateError, InputError, SettingError, install_hint
 from curate.settings import check_choice, check_number, refuse
 from curate.tokens.files import ModelFiles
 
@@ -32,7 +32,7 @@ def need(module: str) -> Any:
     try:
         return import_module(module)
     except ImportError as error:
-        raise CurateError(f"This stage needs {module}: pip install '.[models]'. ({error})") from error
+        raise CurateError(f"This stage needs {module} ({error}). {install_hint('models')}") from error
 
 
 def check_model_settings(owner: Any) -> None:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from curate.buffers import to_arrow, to_numpy
-from curate.errors import CurateError
+from curate.errors import CurateError, install_hint
 from curate.ledger import Ledger
 from curate.settings import check_choice, check_columns, check_flags
 from curate.stage import Stage
@@ -48,7 +48,7 @@ class MainContentExtractor(Stage):
         check_flags(self, "comments", "tables", "annotate")
         check_columns(self, "columns")
         if find_spec("trafilatura") is None:
-            raise CurateError("MainContentExtractor needs trafilatura: pip install '.[extract]'")
+            raise CurateError(f"MainContentExtractor needs trafilatura. {install_hint('extract')}")
 
     def facts(self) -> dict[str, Any]:
         return {name: version(name) for name in ("trafilatura", "justext", "lxml") if find_spec(name)}

@@ -5,7 +5,6 @@ import builtins
 import inspect
 import re
 import subprocess
-import tomllib
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -17,10 +16,10 @@ from torch.distributed import run as torchrun
 from curate_train.cli.commands import TRAINERS
 from curate_train.cli.options import parse_options
 from docs import not_run, pages, stand_ins
+from docs.pages import EXTRAS
 from docs.reader import PROGRAMS
 
 each_page = pytest.mark.parametrize("page", pages.PAGES, ids=lambda page: page.name)
-EXTRAS = tomllib.loads((pages.ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 TARGETS = re.findall(r"(?m)^([\w-]+):", (pages.ROOT / "Makefile").read_text())
 
 
@@ -101,7 +100,7 @@ def test_commands_and_extras_in_the_text_exist(page):
                 assert flag in _help(found[1], found[2]), span
         if found := re.fullmatch(r"make ([\w-]+)", span):
             assert found[1] in TARGETS
-    for names in re.findall(r"(?:curate-llm|'\.)\[([\w,]+)\]", page.read_text(encoding="utf-8")):
+    for names in re.findall(r"(?:'\.|\.whl)\[([\w,]+)\]", page.read_text(encoding="utf-8")):
         assert set(names.split(",")) <= EXTRAS.keys()
 
 
