@@ -126,7 +126,8 @@ def _own_classes(kind: type) -> tuple[list[type], type | None]:
 
 
 def _fields(kind: Any, own: list[type]) -> str:
-    types, meanings = {}, {}
+    types: dict[str, str] = {}
+    meanings: dict[str, str] = {}
     for each in reversed(own):
         declared = [node for node in _source(each).body if isinstance(node, ast.AnnAssign)]
         types |= {_type(node.target): _type(node.annotation) for node in declared}
