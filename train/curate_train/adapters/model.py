@@ -22,6 +22,7 @@ from curate_train.adapters.request import request_of
 from curate_train.adapters.rounding import merged_before_rounding
 from curate_train.adapters.targets import classifier_heads
 from curate_train.loop.hooks import StepHooks
+from curate_train.models import counting
 from curate_train.models.quantized import dequantize_model
 from curate_train.precision.integer_layers import refuse_while_rounded
 from curate_train.precision.policy import refuse_deployed
@@ -32,7 +33,16 @@ _NO_COMPANION = Companion()
 
 
 class PeftModel(nn.Module):
-    """Freezes `model`, and puts adapters into it in place. It is called like the model, and has its attributes."""
+    """Freezes a model, and puts an adapter into it in place. It is called like the model, and has its attributes.
+
+    `wrapped` is that model, `peft_config` has each adapter's settings by name, and `active_adapter` names the one that
+    runs and trains.
+
+    Args:
+        model: Any torch module with linear layers, such as `load_model` gives.
+        config: The adapter's method and settings, such as a `LoraConfig`.
+        name: What this adapter is called among others.
+    """
 
     def __init__(self, model: nn.Module, config: PeftConfig, name: str = DEFAULT) -> None:
         super().__init__()
@@ -42,8 +52,8 @@ class PeftModel(nn.Module):
             raise SettingError("This model has adapters already. Use add_adapter, or merge_and_unload first.")
         refuse_deployed(model.parameters())
         self.wrapped = model
-        self.companions = nn.ModuleDict()
-        self.own_weights = OwnWeights()
+        self._companions = nn.ModuleDict()
+        self._own_weights = OwnWeights()
         self.training = model.training
         self.peft_config: dict[str, PeftConfig] = {}
         self.active_adapter: str | None = None
@@ -81,10 +91,14 @@ class PeftModel(nn.Module):
         return adapted
 
     def forward(self, *arguments: Any, adapter_names: Names = None, **keywords: Any) -> Any:
-        """`adapter_names` has one for each row, in the place of the active adapter. None is the base model."""
+        """Call the model with the active adapter.
+
+        `adapter_names` has a name for each row, in the place of the active adapter. None in that list is the base
+        model.
+        """
         if adapter_names is not None:
             return request_of(self, adapter_names).call(*arguments, **keywords)
-        companion = self.companion or _NO_COMPANION
+        companion = self._active_companion or _NO_COMPANION
         companion.before_call()
         try:
             return companion.call(self.wrapped, *arguments, **keywords)
@@ -92,11 +106,13 @@ class PeftModel(nn.Module):
             companion.after_call()
 
     def generate(self, *arguments: Any, adapter_names: Names = None, **keywords: Any) -> Any:
+        """The model's `generate`, with the active adapter or with `adapter_names` as in a call."""
         if adapter_names is not None:
             return request_of(self, adapter_names).generate(*arguments, **keywords)
-        return (self.companion or _NO_COMPANION).generate(self.wrapped, *arguments, **keywords)
+        return (self._active_companion or _NO_COMPANION).generate(self.wrapped, *arguments, **keywords)
 
     def train(self, mode: bool = True) -> Self:
+        """As torch's, except that the base model's batch norms keep their statistics."""
         super().train(mode)
         self._hold_statistics()
         return self
@@ -108,12 +124,12 @@ class PeftModel(nn.Module):
                 module.eval()
 
     @property
-    def companion(self) -> Companion | None:
+    def _active_companion(self) -> Companion | None:
         """That of the active adapter."""
         return self._companion(self.active_adapter)
 
     def _companion(self, name: str | None) -> Companion | None:
-        return cast(Companion | None, self.companions._modules.get(name or ""))
+        return cast(Companion | None, self._companions._modules.get(name or ""))
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -138,7 +154,7 @@ class PeftModel(nn.Module):
             delattr(self.wrapped, name)
 
     def add_adapter(self, name: str, config: PeftConfig) -> None:
-        """The active adapter stays active."""
+        """Put another adapter on the same base model. The active one stays active."""
         if not isinstance(config, PeftConfig):
             raise SettingError(f"An adapter needs settings such as curate_train.LoraConfig(), not {type(config)}.")
         _check_new_name(name)
@@ -147,17 +163,17 @@ class PeftModel(nn.Module):
         if name in self.peft_config:
             raise SettingError(f"There is an adapter named {name!r} already.")
         whole_modules(self.wrapped, config.modules_to_save)  # A wrong name is refused before the base changes.
-        config.prepare_base(self.wrapped)
-        adapters = config.adapters_for(self.wrapped)
-        own = [f"{path}.bias" for path in config.trained_biases(self.wrapped, list(adapters))]
+        config._prepare_base(self.wrapped)
+        adapters = config._adapters_for(self.wrapped)
+        own = [f"{path}.bias" for path in config._trained_biases(self.wrapped, list(adapters))]
         own += whole_modules(self.wrapped, config.modules_to_save)
-        if (companion := config.companion_for(self.wrapped, adapters)) is not None:
+        if (companion := config._companion_for(self.wrapped, adapters)) is not None:
             device = next(self.wrapped.parameters()).device
-            self.companions[name] = companion.to(device).train(self.training).requires_grad_(False)
+            self._companions[name] = companion.to(device).train(self.training).requires_grad_(False)
         for path, adapter in adapters.items():
             layer = self._layer_at(path)
             layer.adapters[name] = adapter.to(next(layer.base_layer.parameters()).device).train(self.training)
-        self.own_weights.add(name, self.wrapped, own)
+        self._own_weights.add(name, self.wrapped, own)
         self.peft_config[name] = config
         for adapter in adapters.values():
             adapter.requires_grad_(False)
@@ -165,12 +181,12 @@ class PeftModel(nn.Module):
     def _train_whole(self, path: str) -> None:
         """Add a module to the active adapter, as if `modules_to_save` had named it."""
         name = self._check_name(self.active_adapter)
-        self.own_weights.add(name, self.wrapped, whole_modules(self.wrapped, [path]))
+        self._own_weights.add(name, self.wrapped, whole_modules(self.wrapped, [path]))
         self.peft_config[name] = _training_whole(self.peft_config[name], [path])
         self.set_active_adapter(name)
 
     def delete_adapter(self, name: str) -> None:
-        """If it was the active one, none is active afterwards, and the model computes what the base model does."""
+        """Remove an adapter. If it was the active one, the model then computes what the base model does."""
         if self._check_name(name) == self.active_adapter:
             self._note_unfrozen()
             self._switch(None)
@@ -185,25 +201,25 @@ class PeftModel(nn.Module):
         return self._layers[path]
 
     def set_active_adapter(self, name: str) -> None:
-        """Only the active adapter runs and trains."""
+        """Choose the adapter that runs and trains. All else is frozen."""
         self._check_name(name)
         self._note_unfrozen()
         self._switch(name)
         self.requires_grad_(False)
-        for part in filter(None, [*self._adapters(name).values(), self.companion]):
+        for part in filter(None, [*self._adapters(name).values(), self._active_companion]):
             part.requires_grad_(True)
-        for weight in self.own_weights.of(name).values():
+        for weight in self._own_weights.of(name).values():
             weight.requires_grad_(True)
 
     def _note_unfrozen(self) -> set[str]:
         """The paths of the base model's weights that have been seen unfrozen, and so may have changed."""
-        self.own_weights.adopt(self.wrapped, self.active_adapter)
-        weights = base_check.base_weights(self.wrapped, self.own_weights.originals)
+        self._own_weights.adopt(self.wrapped, self.active_adapter)
+        weights = base_check.base_weights(self.wrapped, self._own_weights.originals)
         self._unfrozen |= {path for path, weight in weights.items() if weight.requires_grad}
         return self._unfrozen & weights.keys()
 
     def set_serving_rank(self, rank: int, name: str | None = None) -> None:
-        """The rank at which the active DyLoRA adapter, or the named one, runs, merges and is saved."""
+        """Choose the rank at which the active DyLoRA adapter, or the named one, runs, merges and is saved."""
         name = self._check_name(name or self.active_adapter)
         if not isinstance(choice := self._companion(name), RankChoice):
             raise SettingError(f"Only DyLoRA has a rank to choose, and {name!r} is {self.peft_config[name].peft_type}.")
@@ -220,8 +236,8 @@ class PeftModel(nn.Module):
             self._switch(before)
 
     def _switch(self, name: str | None) -> None:
-        self.own_weights.adopt(self.wrapped, self.active_adapter)
-        self.own_weights.switch(self.wrapped, name)
+        self._own_weights.adopt(self.wrapped, self.active_adapter)
+        self._own_weights.switch(self.wrapped, name)
         for layer in self._layers.values():
             layer.active = name
         self.active_adapter = name
@@ -238,7 +254,7 @@ class PeftModel(nn.Module):
             path: cast(Adapter, each.adapters[name]) for path, each in self._layers.items() if name in each.adapters
         }
 
-    def while_training(self) -> Any:
+    def _while_training(self) -> Any:
         """The loop holds this context open."""
         return sharing_inputs(self.wrapped)
 
@@ -254,22 +270,19 @@ class PeftModel(nn.Module):
                 "This PeftModel was merged, and has no adapter to train. Use the model that merge_and_unload returned."
             )
         self._note_unfrozen()
-        return self.companion if trains and self.companion is not None else StepHooks()
+        return self._active_companion if trains and self._active_companion is not None else StepHooks()
 
     def get_trainable_parameter_count(self) -> int:
-        return sum(weight.numel() for weight in self.parameters() if weight.requires_grad)
+        """The numbers that require a gradient: those of the active adapter, and any that were unfrozen."""
+        return counting.count_trainable(self)
 
     def get_total_parameter_count(self) -> int:
-        """A module that holds packed weights says with `logical_numel()` how many its own parameters stand for."""
-        packed = [module for module in self.modules() if hasattr(type(module), "logical_numel")]
-        within = {weight for module in packed for weight in module.parameters()}
-        weights = {*self.wrapped.parameters(), *self.companions.parameters()}
-        plain = sum(weight.numel() for weight in weights - within)
-        return plain + sum(cast(Any, module).logical_numel() for module in packed)
+        """The numbers of the base model and all adapters. A weight in NF4 counts as it would unpacked."""
+        return counting.count_all(self.wrapped) + counting.count_all(self._companions)
 
     def print_trainable_parameters(self) -> None:
-        trainable, total = self.get_trainable_parameter_count(), self.get_total_parameter_count()
-        print(f"trainable params: {trainable:,} || all params: {total:,} || trainable%: {100 * trainable / total:.4f}")
+        """Print both counts, and the share that trains."""
+        counting.print_trainable_parameters(self)
 
     def save_adapters(self, folder: str | os.PathLike[str], name: str | None = None) -> None:
         """Write the active adapter, or the named one, as a folder that peft loads, with the model's tokenizer."""
@@ -286,14 +299,14 @@ class PeftModel(nn.Module):
     def _load(self, name: str, saved: Saved, folder: Path, check_base: bool = True) -> None:
         _check_new_name(name)
         if check_base:
-            base_check.check_base(saved, self.wrapped, self.own_weights.originals, folder)
+            base_check.check_base(saved, self.wrapped, self._own_weights.originals, folder)
         arriving = "arriving" + "_" * max(map(len, [name, *self.peft_config]))
         self.add_adapter(arriving, files.config_of(saved, self.wrapped, folder))
         self._fill(arriving, saved, folder)
         self._rename(arriving, name)
 
     def _fill(self, name: str, saved: Saved, folder: Path) -> None:
-        if mismatch := saving.fill(self, name, saved):
+        if mismatch := saving.fill(saving.stored(self, name), saved.tensors, self.wrapped, self._own_weights.originals):
             self.delete_adapter(name)
             base = saved.options.get("base_model_name_or_path") or "a model with no name"
             raise InputError(f"{folder}, made for {base}, does not fit this model: {mismatch}.")
@@ -304,10 +317,10 @@ class PeftModel(nn.Module):
         self._remove(new)
         for path in self._adapters(old):
             self._layers[path].adapters[new] = self._layers[path].adapters.pop(old)
-        if old in self.companions:
-            self.companions[new] = self.companions.pop(old)
+        if old in self._companions:
+            self._companions[new] = self._companions.pop(old)
         self.peft_config[new] = self.peft_config.pop(old)
-        self.own_weights.rename(old, new)
+        self._own_weights.rename(old, new)
         if active == new:
             self.set_active_adapter(new)
         else:
@@ -318,9 +331,9 @@ class PeftModel(nn.Module):
             del self._layers[path].adapters[name]
             if not self._layers[path].adapters:
                 self.wrapped.set_submodule(path, self._layers.pop(path).base_layer)
-        self.companions._modules.pop(name, None)
+        self._companions._modules.pop(name, None)
         self.peft_config.pop(name, None)
-        self.own_weights.remove(name)
+        self._own_weights.remove(name)
 
     def merge_and_unload(self, dtype: torch.dtype | None = None) -> Any:
         """The plain model, with the active adapter in its weights. This wrapper is of no use afterwards.
@@ -349,11 +362,11 @@ class PeftModel(nn.Module):
         for path, weight in self.wrapped.named_parameters():
             weight.requires_grad_(weight.is_floating_point() and path not in self._was_frozen)
         self._layers, self.peft_config, self.active_adapter, self._unfrozen = {}, {}, None, set()
-        self.companions, self.own_weights = nn.ModuleDict(), OwnWeights()
+        self._companions, self._own_weights = nn.ModuleDict(), OwnWeights()
         return self.wrapped
 
     def save_pretrained(self, *_: Any, **__: Any) -> None:
-        """The wrapped model's method would write a folder that nothing loads."""
+        """Refuses, as transformers would write a folder that nothing loads. Use `save_adapters`."""
         raise SettingError("Use save_adapters(folder), or save_model(model.merge_and_unload(), folder) for all of it.")
 
 

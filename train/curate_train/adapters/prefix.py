@@ -18,7 +18,9 @@ from curate.errors import SettingError
 from curate.settings import check_number
 from curate_train.adapters.config import PeftType
 from curate_train.adapters.layer import Adapter
-from curate_train.adapters.virtual import KEY, Leader, VirtualTokenConfig, cache_name
+from curate_train.adapters.leading import Leader, cache_name
+from curate_train.adapters.virtual import KEY, VirtualTokenConfig
+from curate_train.forward.blocks import forwarding
 from curate_train.forward.layout import Layout
 from curate_train.forward.virtual import Slots
 from curate_train.models.parts import transformer_of
@@ -50,7 +52,7 @@ class PrefixTuningConfig(VirtualTokenConfig):
         check_number(self, "encoder_hidden_size", low=1, whole=True, optional=True)
 
     @staticmethod
-    def sizes_in(model: nn.Module) -> dict[str, int]:
+    def _sizes_in(model: nn.Module) -> dict[str, int]:
         transformer = transformer_of(model)
         config = transformer.config.get_text_config()
         kinds = set(getattr(config, "layer_types", None) or ())
@@ -60,8 +62,8 @@ class PrefixTuningConfig(VirtualTokenConfig):
         width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         return {"num_layers": config.num_hidden_layers, "num_attention_heads": heads, "token_dim": heads * width}
 
-    def companion_for(self, model: nn.Module, adapters: Mapping[str, Adapter]) -> "Prefix":
-        sizes, generator = self.sizes_in(model), self.generator_for(KEY)
+    def _companion_for(self, model: nn.Module, adapters: Mapping[str, Adapter]) -> "Prefix":
+        sizes, generator = self._sizes_in(model), self._generator_for(KEY)
         layers, heads, width = sizes["num_layers"], sizes["num_attention_heads"], sizes["token_dim"]
         count, outputs = self.num_virtual_tokens, 2 * layers * width
         if (hidden := self.encoder_hidden_size) is None:
@@ -93,7 +95,7 @@ class Prefix(Leader):
         with torch.autocast(self.embeddings.device.type, enabled=False):
             return linear(linear(self.embeddings.float(), inner, inner_bias).tanh(), outer, outer_bias)
 
-    def stored(self) -> dict[str, Tensor]:
+    def _stored(self) -> dict[str, Tensor]:
         return {KEY: self.table()}
 
     def lead(self, ids: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
@@ -209,14 +211,6 @@ def _run_twice(block: Any, *arguments: Any, **keywords: Any) -> Any:
 def _checkpointing_with_prefixes(model: Any) -> Iterator[None]:
     """Takes over from transformers' own, which drops the cache and, if reentrant, frees the encoder's graph."""
     modules = _checkpointed(model)
-    own = {each: vars(each).get("forward") for each in modules if isinstance(each, GradientCheckpointingLayer)}
-    for block in own:
-        vars(block)["forward"] = partial(_run_twice, block)
-    try:
-        with _switched_off(modules):
-            yield
-    finally:
-        for block, forward in own.items():
-            del vars(block)["forward"]
-            if forward is not None:
-                vars(block)["forward"] = forward
+    blocks = [each for each in modules if isinstance(each, GradientCheckpointingLayer)]
+    with forwarding({block: partial(_run_twice, block) for block in blocks}), _switched_off(modules):
+        yield

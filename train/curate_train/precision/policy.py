@@ -40,6 +40,19 @@ def choose_device(name: str, local_rank: int = 0) -> torch.device:
     return device
 
 
+def own_device(name: torch.device | str) -> torch.device:
+    """Under a launcher, "cuda" is the GPU of this process."""
+    return choose_device(str(name), int(os.environ.get("LOCAL_RANK", 0)))
+
+
+def is_device(name: object) -> bool:
+    return re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(name)) is not None
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
     # Its cache would keep the casts of weights across an optimizer step.
     narrow = dtype != torch.float32
@@ -94,27 +107,32 @@ def has_lost_digits(weight: Tensor) -> bool:
 
 @dataclass(frozen=True)
 class MixedPrecision:
-    """The trainers' policy, for a loop of one's own. With "fp16", scale the loss with a LossScaler."""
+    """The trainers' policy, for a loop of one's own. With "fp16", scale the loss with a LossScaler.
+
+    Args:
+        precision: The format of matrix products: auto, bf16, fp16 or fp32. auto is BF16 where the hardware has it.
+        device: auto, cpu, cuda or cuda:N.
+    """
 
     precision: str = "auto"
     device: str = "auto"
 
     def __post_init__(self) -> None:
         check_choice(self, "precision", ("auto", *_FORMATS))
-        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(self.device)):
+        if not is_device(self.device):
             refuse(self, "device", '"auto", "cpu", "cuda" or "cuda:N"')
 
     def _place(self) -> tuple[torch.device, torch.dtype]:
-        device = choose_device(str(self.device), int(os.environ.get("LOCAL_RANK", 0)))
+        device = own_device(self.device)
         return device, choose_dtype(self.precision, device)
 
     def master_weights(self, model: nn.Module) -> AbstractContextManager[None]:
-        """Around the whole run. It moves the model to the device."""
+        """A context for the whole run, in which what trains is held in FP32. It moves the model to the device."""
         device, dtype = self._place()
         return master_weights(model.to(device), dtype)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """Around each forward pass."""
+        """A context for each forward pass."""
         return autocast(*self._place())
 
 
