@@ -54,7 +54,7 @@ def _flat(columns: pa.RecordBatch, rows: Mask, system_prompt: str | None) -> tup
 
 
 def _dialogues(turns: Turns, rows: Mask, system_prompt: str | None) -> tuple[Mask, pa.Array]:
-    rows &= turns.are_usual() & (turns.count(turns.roles == ASSISTANT) > 0)
+    rows &= turns.are_usual() & (turns.in_each_row(turns.roles == ASSISTANT) > 0)
     kept = turns.where(rows)
     return rows, _messages(kept.roles, kept.contents, kept.lengths, system_prompt)
 

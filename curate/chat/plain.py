@@ -63,7 +63,7 @@ class Turns(NamedTuple):
     def parents(self) -> NDArray[np.int64]:
         return np.repeat(np.arange(len(self.offsets) - 1), self.lengths)
 
-    def count(self, messages: Mask) -> NDArray[np.int64]:
+    def in_each_row(self, messages: Mask) -> NDArray[np.int64]:
         """How many of these each row has."""
         return np.diff(offsets_of(messages)[self.offsets])
 
@@ -71,7 +71,7 @@ class Turns(NamedTuple):
         firsts = self.offsets[self.parents]
         turn = np.arange(len(self.roles)) - firsts - (self.roles[firsts] == SYSTEM)
         wrong = self.roles != np.where(turn < 0, SYSTEM, USER + turn % 2)
-        return (self.count(wrong) == 0) & (self.lengths > 0)
+        return np.asarray((self.in_each_row(wrong) == 0) & (self.lengths > 0))
 
     def where(self, rows: Mask) -> "Turns":
         if rows.all():

@@ -168,6 +168,9 @@ class Tokenize(Stage):
         if not set(wanted.schema.names).isdisjoint(_REPLIES):
             _check_formatted(batch, rows)
         left[list(rows)] = False
+        yield self._chats(batch, rows, ledger)
+
+    def _chats(self, batch: pa.RecordBatch, rows: dict[int, dict[str, Any]], ledger: Ledger) -> Part:
         drops = Drops(batch)
         results = ChatRows(self._chat, self.max_length, self.overflow == "truncate", ledger).tokenize(rows, drops)
         drops.record(ledger)
@@ -179,7 +182,7 @@ class Tokenize(Stage):
                     has = np.array([name in result for result in results.values()])
                     column = column.take(pa.array(np.cumsum(has) - 1, mask=~has))
                 columns[name] = column
-        yield np.array(list(results), np.int64), pa.RecordBatch.from_pydict(columns)
+        return np.array(list(results), np.int64), pa.RecordBatch.from_pydict(columns)
 
     def _documents(self, batch: pa.RecordBatch, places: NDArray[np.int64], ledger: Ledger) -> Part:
         name = self.column or "text"

@@ -63,7 +63,7 @@ def _can_be_empty(tree: _Tree) -> bool:
     kind, inner, *counts = tree
     if kind in ("all", "any"):
         return (all if kind == "all" else any)(map(_can_be_empty, inner))
-    return kind == "unless" or (kind == "repeat" and counts[0] == 0)
+    return bool(kind == "unless" or (kind == "repeat" and counts[0] == 0))
 
 
 class Automaton:

@@ -54,8 +54,8 @@ class ChatColumns:
         for opening in set().union(*(layout.openings for layout in layouts.values())):
             starts = pc.starts_with(trimmed, opening)
             unusual |= to_numpy(starts.fill_null(False) if starts.null_count else starts)
-        fits = turns.count(unusual)[rows] == 0
-        is_bare = turns.count(byte_lengths(trimmed) != byte_lengths(turns.contents))[rows] == 0
+        fits = turns.in_each_row(unusual)[rows] == 0
+        is_bare = turns.in_each_row(byte_lengths(trimmed) != byte_lengths(turns.contents))[rows] == 0
         return [(each, rows[(shapes == n) & fits & (is_bare | each.takes_margins)]) for n, each in layouts.items()]
 
 

@@ -51,7 +51,7 @@ class CompiledEncoder:
 def _not_composed(texts: pa.Array) -> NDArray[np.int64]:
     rows = np.flatnonzero(~to_numpy(pc.string_is_ascii(texts)))
     composed = [unicodedata.is_normalized("NFC", text) for text in texts.take(to_arrow(rows)).to_pylist()]
-    return rows[~np.array(composed, bool)]
+    return np.delete(rows, np.flatnonzero(composed))
 
 
 def _added_tokens(backend: Any, scheme: Scheme) -> list[WholeTokens]:

@@ -70,13 +70,15 @@ class Encoder:
             found = self._completed(to_arrow(texts), *kernels.encode(to_arrow(texts)))
         except Unsupported:
             return None
-        return kernels if all(map(np.array_equal, found, self._by_library(texts))) else None
+        agree = all(np.array_equal(*pair) for pair in zip(found, self._by_library(texts), strict=True))
+        return kernels if agree else None
 
     def encode(self, texts: list[str] | pa.Array) -> Ids:
         """No special tokens are added, and those in the texts become their ids."""
         if self._kernels is not None:
+            column = to_arrow(texts)
             with suppress(Unsupported):
-                return self._completed(column := to_arrow(texts), *self._kernels.encode(column))
+                return self._completed(column, *self._kernels.encode(column))
         return self._by_library(texts if isinstance(texts, list) else texts.to_pylist())
 
     def _completed(

@@ -90,6 +90,7 @@ class ChatTemplate:
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = False,
     ) -> str:
+        """The conversation as the model reads it. Raises `CurateError` if the template refuses it or omits a part."""
         try:
             turns = read_messages(list(messages), [])
             link_calls(turns)

@@ -148,7 +148,7 @@ class Tracer(ImmutableSandboxedEnvironment):
         except Exception as error:
             raise Untraceable from error
 
-    def _watched(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _watched(self, name: str, function: Any) -> Callable[..., Any]:
         skipped = int(hasattr(function, "jinja_pass_arg"))
 
         @wraps(function)

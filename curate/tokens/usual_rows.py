@@ -78,7 +78,7 @@ class UsualRows:
         ends = np.minimum(spans[:, 1], (starts + self._cut(lengths))[parents])
         done &= np.bincount(parents[ends > np.maximum(spans[:, 0], starts[parents] + 1)], minlength=len(rows)) > 0
         kept = done & ~self._dropped(batch, done, lengths)
-        masks = _column(ids._replace(values=mask.view(np.uint8)), kept, starts, self._cut(lengths))  # type: ignore[arg-type]
+        masks = _column(ids._replace(values=mask.view(np.uint8)), kept, starts, self._cut(lengths))
         columns = {"input_ids": _column(ids, kept, starts, self._cut(lengths))}
         return done, kept, columns | {"loss_mask": lists(to_numpy(masks.values).view(bool), to_numpy(masks.offsets))}
 
@@ -93,7 +93,7 @@ class UsualRows:
         first, last = encoded[0].ids, encoded[-1].ids
         # Cutting the ids of the whole keeps a token that spans the seam as the model will meet it.
         shared = shared_lengths(*first, *last)
-        start, earlier = shared.copy(), opening.count(opening.roles == ASSISTANT)
+        start, earlier = shared.copy(), opening.in_each_row(opening.roles == ASSISTANT)
         for _, ids, spans, span_offsets in encoded:
             start[done] = np.minimum(
                 start[done], spans[(span_offsets[:-1] + earlier)[done], 0] - ids.offsets[:-1][done]

@@ -1,6 +1,6 @@
 """Tokenising conversations with their attributes in the prompt."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,7 +14,7 @@ from curate.chat.messages import Unusable, read_messages
 from curate.ledger import Ledger
 from curate.schema import require_columns
 from curate.settings import refuse
-from curate.stages.tokenize import Tokenize
+from curate.stages.tokenize import Part, Tokenize
 from curate.tokens.chat_rows import kind_of
 from curate.tokens.template import ChatTemplate
 from curate_train.steering.attributes import Attribute
@@ -63,9 +63,11 @@ class SteerLMTokenize(Tokenize):
         require_columns(self, schema, names, "AttributeAnnotator adds those that a predictor was trained on.")
         super().check(schema)
 
-    def _chats(
-        self, batch: pa.RecordBatch, rows: dict[int, dict[str, Any]], ledger: Ledger
-    ) -> tuple[NDArray[np.int64], pa.RecordBatch]:
+    def _usual_chats(self, batch: pa.RecordBatch, left: NDArray[np.bool_], ledger: Ledger) -> Iterator[Part]:
+        """None are: each row needs its own line."""
+        return iter(())
+
+    def _chats(self, batch: pa.RecordBatch, rows: dict[int, dict[str, Any]], ledger: Ledger) -> Part:
         ledger.record(batch, [n for n, row in rows.items() if kind_of(row) != ("messages",)], NOT_A_CONVERSATION)
         places = np.array([n for n, row in rows.items() if kind_of(row) == ("messages",)], np.int64)
         nearest = np.stack([each._nearest(batch) for each in self.attributes], 1)
@@ -82,8 +84,6 @@ class SteerLMTokenize(Tokenize):
                 ledger.count(f"with {each.name}={level}", count)
         return kept, columns
 
-    def _documents(
-        self, batch: pa.RecordBatch, places: NDArray[np.int64], ledger: Ledger
-    ) -> tuple[NDArray[np.int64], pa.RecordBatch]:
+    def _documents(self, batch: pa.RecordBatch, places: NDArray[np.int64], ledger: Ledger) -> Part:
         ledger.record(batch, places, NOT_A_CONVERSATION)
         return places[:0], pa.RecordBatch.from_pydict({})
