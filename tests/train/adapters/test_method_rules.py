@@ -161,6 +161,24 @@ def test_adalora_in_the_loop_takes_the_steps_of_peft(tmp_path):
     assert_close(logits_alone(PeftModel.from_pretrained(llm(), tmp_path / "pruned"), IDS), expected, atol=1e-4, rtol=0)
 
 
+def test_adaloras_two_averages_are_those_of_peft(tmp_path):
+    """Other decays often leave the same ranks, so the averages themselves are compared."""
+    config = peft.AdaLoraConfig(task_type="CAUSAL_LM", total_step=20, tinit=5, beta1=0.3, beta2=0.6)
+    (theirs := disturbed(peft.get_peft_model(llm(), config))).save_pretrained(tmp_path)
+    ours, ids = PeftModel.from_pretrained(llm(), tmp_path), torch.tensor([IDS])
+    for step in (1, 2):
+        for model in (ours, theirs):
+            model.zero_grad()
+        for model in (ours, theirs.base_model.model):  # Beneath peft's wrapper, which adds the penalty.
+            model(ids[:, step:], labels=ids[:, step:]).loss.backward()
+        ours.step_hooks().after_update(step)
+        theirs.base_model.update_and_allocate(step)
+    budget, allocator = ours._companion("default"), theirs.base_model.rankallocator
+    for own, other in ((budget.sensitivity, allocator.exp_avg_ipt), (budget.uncertainty, allocator.exp_avg_unc)):
+        expected = torch.cat([each.flatten() for each in other.values()]).sort().values
+        assert_close(own.sort().values, expected, rtol=1e-3, atol=1e-4 * float(expected[-1]))
+
+
 def test_adalora_exports_plain_lora_with_only_the_ranks_that_are_left(tmp_path):
     model = PeftModel(llm(), AdaLoraConfig(total_steps=4, init_r=4, target_r=1, target_modules="all-linear"))
     model.save_adapters(tmp_path)
