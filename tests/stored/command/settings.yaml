@@ -1,0 +1,63 @@
+method: full
+model: base
+data: outputs/parquet
+eval_data: null
+evaluate: true
+out: command
+merge: false
+checkpoints: true
+dtype: fp32
+batch_size: 8
+gradient_accumulation_steps: 1
+num_epochs: 3
+max_steps: 1
+learning_rate: 0.0002
+warmup_steps: 0
+lr_schedule: cosine
+optimizer: adamw
+optimizer_block_size: 2048
+weight_decay: 0.0
+adam_beta1: 0.9
+adam_beta2: 0.999
+adam_epsilon: 1.0e-08
+max_grad_norm: 1.0
+seed: 0
+shuffle: true
+device: cpu
+precision: fp32
+initial_loss_scale: 65536.0
+loss_scale_window: 2000
+loss_scale_factor: 2.0
+fp8:
+  rolling_window_size: 16
+  forward_format: E4M3
+  backward_format: E5M2
+  forward_max_value: 448.0
+  backward_max_value: 57344.0
+  margin: null
+  exclude_modules: []
+quantization_aware: null
+fuse_layers: true
+gradient_checkpointing: false
+gradient_checkpointing_interval: 1
+offload_activations: false
+compile: false
+distribution: ddp
+tensor_parallel: 1
+pass_tokens: null
+max_skipped_steps: 10
+eval_every_n_steps: null
+eval_at_start: true
+max_eval_batches: null
+best_metric: eval_loss
+lower_is_better: null
+early_stopping_patience: null
+early_stopping_min_delta: 0.0
+restore_best: false
+checkpoint_dir: null
+save_every_n_steps: 500
+keep_last: 3
+log_dir: null
+tensorboard: false
+progress: true
+max_seq_length: 2048
