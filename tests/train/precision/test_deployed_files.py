@@ -1,5 +1,6 @@
 """`deployed_format_1/logits.json` was computed by transformers 5.27 with compressed-tensors 0.21, from that folder."""
 
+import io
 import json
 import shutil
 from pathlib import Path
@@ -48,6 +49,18 @@ def test_a_reward_model_loads_exactly_and_still_refuses_to_train(tmp_path, forma
     assert_identical(loaded(ids).logits, model(ids).logits)
     with pytest.raises(CurateError, match="quantised for deployment"):
         tiny_alignment.trainer("RewardModel", loaded).train(tiny_alignment.pairs(2))
+
+
+@pytest.mark.parametrize(("format", "kind"), [("fp16", "llama"), ("int8", "gemma2"), ("int4", "gpt2")])
+def test_the_model_outlasts_pickling_and_tying(format, kind):
+    model = quantize_for_deployment(llm(kind, tie_word_embeddings=True), format)
+    torch.save(model, file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    loaded.tie_weights()
+    assert_identical(logits_alone(loaded, IDS), logits_alone(model, IDS))
+    assert len(list(loaded.parameters())) == len(list(model.parameters()))
+    with pytest.raises(CurateError, match="quantised for deployment"):
+        sft(loaded).train(counting(2))
 
 
 def test_a_bf16_model_loads_exactly(tmp_path):

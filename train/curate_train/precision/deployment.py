@@ -64,12 +64,18 @@ def deployed_format(model: nn.Module) -> str | None:
 def seal(model: nn.Module) -> None:
     """Freeze the model, and mark it so that whatever would train it can tell."""
     model.eval().requires_grad_(False).zero_grad()
-    if not packed_layers(model):
+    if not (layers := packed_layers(model)):
         for weight in model.parameters():
             if weight.ndim > 1:
                 weight.__class__ = DeployedWeight
     elif (transformer := find_transformer(model)) is not None:
         transformer.save_pretrained = refuse_to_save
+        if len({layer.codes for layer in layers.values()}) < len(layers):
+            transformer.tie_weights = _stay_tied
+
+
+def _stay_tied(*_: Any, **__: Any) -> None:
+    """The layers share their codes already, and have no weight that transformers could tie."""
 
 
 def _check_values(model: nn.Module, format: str) -> None:

@@ -74,6 +74,14 @@ class PackedLayer(nn.Module):
         codes, scales = self.integers
         return unpack(embedding(ids, codes), embedding(ids, scales), self.unpacked.dtype)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Its class is made at run time, so pickle cannot find it by name.
+        return _new_packed, (self.plain_class,), self.__getstate__()
+
+
+def _new_packed(kind: type) -> object:
+    return object.__new__(_subclass(kind, PackedLayer))
+
 
 class RoundedLayer(nn.Module):
     rounds_to: int

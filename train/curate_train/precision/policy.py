@@ -139,6 +139,10 @@ class MixedPrecision:
 class DeployedWeight(nn.Parameter):
     """Marks a model that was quantised for deployment. Unlike an attribute, a class outlasts a deep copy."""
 
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        # torch would make it a plain parameter again.
+        return DeployedWeight, (self.data, False)
+
 
 def refuse_deployed(parameters: Iterable[Tensor]) -> None:
     if any(isinstance(weight, DeployedWeight) for weight in parameters):
