@@ -5,9 +5,18 @@ import transformers
 
 from curate import sample
 from curate.errors import InputError, SettingError
-from curate_train import LoraConfig, ModelRewardFunction, PeftModel, load_model, load_reward_model, save_model
+from curate_train import (
+    LoftQConfig,
+    LoraConfig,
+    ModelRewardFunction,
+    PeftModel,
+    QLoraConfig,
+    load_model,
+    load_reward_model,
+    save_model,
+)
 from tiny_alignment import STOP, pairs, prompts, trainer
-from tiny_llms import llm
+from tiny_llms import disturbed, llm
 
 CHAT = [{"role": "user", "content": "Is it raining?"}]
 
@@ -87,6 +96,32 @@ def test_a_language_model_becomes_a_reward_model_that_transformers_and_peft_load
     assert ours == alone(load_reward_model(tmp_path / "out", dtype=torch.float32), samples())
     with pytest.raises(InputError, match="is no trained reward model"):
         load_reward_model(tmp_path / "base")
+
+
+@pytest.mark.parametrize(
+    ("config", "quantize", "tied"),
+    [(LoftQConfig(r=2), None, True), (QLoraConfig(r=2), None, False), (LoraConfig(r=2), "nf4", False)],
+    ids=["loftq", "qlora", "lora"],
+)
+def test_a_reward_model_on_a_quantised_base_loads_again(tmp_path, config, quantize, tied):
+    llm(tie_word_embeddings=tied).save_pretrained(tmp_path / "base")
+    model = PeftModel(load_model(tmp_path / "base", dtype=torch.float32, quantize=quantize), config)
+    trainer("RewardModel", model).train(pairs(16))
+    model.save_adapters(tmp_path / "out")
+    loaded = load_reward_model((tmp_path / "out").rename(tmp_path / "moved"), dtype=torch.float32)
+    ours = values(ModelRewardFunction(model), samples())
+    assert len(set(ours)) == 6 and ours == alone(loaded, samples())
+
+
+def test_a_quantised_encoder_that_scores_loads_again(tmp_path):
+    classifier("bert", pad_token_id=0).save_pretrained(tmp_path / "base")
+    model = PeftModel(
+        load_reward_model(tmp_path / "base", dtype=torch.float32),
+        QLoraConfig(target_modules=["query"], modules_to_save=["classifier"]),
+    )
+    disturbed(model).eval().save_adapters(tmp_path / "out")
+    loaded = load_reward_model(tmp_path / "out", dtype=torch.float32)
+    assert values(ModelRewardFunction(model), samples()) == alone(loaded, samples())
 
 
 def test_a_policy_learns_from_a_trained_reward_model():

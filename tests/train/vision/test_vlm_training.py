@@ -9,6 +9,9 @@ from curate.errors import SettingError
 from curate_train import (
     Callback,
     Completion,
+    LoftQConfig,
+    PeftModel,
+    QLoraConfig,
     RLAlignmentConfig,
     RLAlignmentPipeline,
     VlmGRPOConfig,
@@ -243,4 +246,18 @@ def test_a_saved_model_and_its_adapter_load_with_their_processors(tmp_path):
     model.save_adapters(tmp_path / "adapter")
     loaded, row = load_model(tmp_path / "adapter"), mixed_rows()[3]
     assert loaded.processor.image_processor.do_image_splitting
+    assert_close(*(plain_logprobs(each, plain_inputs(each.processor, row), [14, 15]) for each in (model, loaded)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"), [("idefics3", QLoraConfig), ("llava", QLoraConfig), ("llava", LoftQConfig)]
+)
+def test_an_adapter_on_a_quantised_base_loads_again(tmp_path, kind, config):
+    base = vlm(kind)
+    base.tokenizer = base.processor.tokenizer
+    save_model(base, tmp_path / "base")
+    model = PeftModel(load_model(tmp_path / "base", dtype="float32"), config(r=2, target_modules=TEXT_LAYERS))
+    trainer(model, {"reward": varied}).train(questions(2))
+    model.save_adapters(tmp_path / "adapter")
+    loaded, row = load_model(tmp_path / "adapter", dtype="float32"), mixed_rows()[3]
     assert_close(*(plain_logprobs(each, plain_inputs(each.processor, row), [14, 15]) for each in (model, loaded)))

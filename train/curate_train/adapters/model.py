@@ -371,7 +371,8 @@ class PeftModel(nn.Module):
 
 
 def _training_whole(config: PeftConfig, names: list[str]) -> PeftConfig:
-    return replace(config, modules_to_save=[*config.modules_to_save, *names]) if names else config
+    new = [name for name in names if name not in config.modules_to_save]
+    return replace(config, modules_to_save=[*config.modules_to_save, *new]) if new else config
 
 
 def _check_new_name(name: object) -> None:

@@ -14,9 +14,8 @@ from curate.errors import InputError, SettingError
 from curate.models.loading import _quiet
 from curate_train.adapters import files
 from curate_train.adapters.model import PeftModel
-from curate_train.models import deployed_files
-from curate_train.models.loading import explained, usual_dtype
 from curate_train.models.parts import is_classifier, transformer_of
+from curate_train.models.reading import dtype_named, explained, own_tokenizer, read_base, read_model
 from curate_train.models.tokenizer import load_tokenizer
 from curate_train.precision.policy import own_device
 
@@ -58,11 +57,11 @@ def give_scalar_head(model: nn.Module, outputs: int = 1) -> None:
 
 def load_reward_model(name: str | os.PathLike[str], *, dtype: torch.dtype | None = None, device: str = "cpu") -> Any:
     """A trained sequence classifier, or an adapter's folder for one, with its tokenizer as `model.tokenizer`."""
-    name = os.fspath(name)
+    name, dtype = os.fspath(name), dtype_named(dtype, "load_reward_model")
     folder = Path(name).expanduser()
     if (folder / files.CONFIG).is_file() and not (folder / "config.json").is_file():
         return _load_adapted(folder, dtype, device)
-    model, missing = _load_classifier(str(folder.absolute()) if folder.is_dir() else name, dtype, device)
+    model, missing = _load_classifier(name, device, dtype=dtype)
     if missing:
         raise InputError(
             f"{name} lacks {missing[0]}, so it is no trained reward model. To train one, give load_model({name!r}) to "
@@ -71,20 +70,16 @@ def load_reward_model(name: str | os.PathLike[str], *, dtype: torch.dtype | None
     return model
 
 
-def _load_classifier(source: str, dtype: torch.dtype | None, device: str, **settings: Any) -> tuple[Any, list[str]]:
+def _load_classifier(
+    name: str | Path, device: str, outputs: int | None = None, revision: str | None = None, **settings: Any
+) -> tuple[Any, list[str]]:
+    source = str(folder.absolute() if (folder := Path(name).expanduser()).is_dir() else name)
+    head = {} if outputs is None else {"num_labels": outputs}
     with explained(f"{source} could not be loaded as a sequence classifier"):
-        config = AutoConfig.from_pretrained(source, trust_remote_code=False, **settings)
-        deployed = deployed_files.format_in(config, source)
-        dtype = dtype or usual_dtype(deployed)
-        if deployed:
-            loaded: Any = deployed_files.load(AutoModelForSequenceClassification, source, None, config, dtype)
-        else:
-            loaded = AutoModelForSequenceClassification.from_pretrained(
-                source, dtype=dtype or "auto", trust_remote_code=False, output_loading_info=True, **settings
-            )
-    model, report = loaded
-    model.tokenizer = load_tokenizer(source)
-    return model.to(own_device(device)), sorted(report["missing_keys"])
+        config = AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=False, **head)
+        model, missing = read_model(AutoModelForSequenceClassification, source, config, revision=revision, **settings)
+    model.tokenizer = load_tokenizer(source, revision)
+    return model.to(own_device(device)), missing
 
 
 def _load_adapted(folder: Path, dtype: torch.dtype | None, device: str) -> PeftModel:
@@ -92,15 +87,19 @@ def _load_adapted(folder: Path, dtype: torch.dtype | None, device: str) -> PeftM
     heads = [tensor for key, tensor in saved.tensors.items() if key.split(".")[2:3] in (["score"], ["classifier"])]
     if not heads:
         raise InputError(f"{folder} is an adapter with no head that scores, so it is no reward model.")
-    if not (base := saved.options.get("base_model_name_or_path")):
-        raise InputError(f"{folder} names no base model. Use PeftModel.from_pretrained(model, folder).")
-    with _quiet(transformers_logging):  # It would report the head as missing.
-        model, missing = _load_classifier(base, dtype, device, num_labels=min(map(len, heads)))
-    for name in missing:
-        if not any(key.endswith(f".{name}") for key in saved.tensors):
-            raise InputError(f"Neither {base} nor {folder} has {name}. Train it with the adapter's modules_to_save.")
-        # It stays behind the adapter's copy. Left random, it would make each load look like another model.
-        nn.init.zeros_(model.get_parameter(name))
-    if (folder / "tokenizer_config.json").is_file():
-        model.tokenizer = load_tokenizer(str(folder)) or model.tokenizer
+
+    def load(base: str | Path, **settings: Any) -> Any:
+        with _quiet(transformers_logging):  # It would report the head as missing.
+            model, missing = _load_classifier(base, device, min(map(len, heads)), **settings)
+        for name in missing:
+            if not any(key.endswith(f".{name}") for key in saved.tensors):
+                raise InputError(
+                    f"Neither {base} nor {folder} has {name}. Train it with the adapter's modules_to_save."
+                )
+            # It stays behind the adapter's copy. Left random, it would make each load look like another model.
+            nn.init.zeros_(model.get_parameter(name))
+        return model
+
+    model = read_base(load, folder, saved, dtype=dtype)
+    model.tokenizer = own_tokenizer(folder) or model.tokenizer
     return PeftModel.from_pretrained(model, folder)
