@@ -140,3 +140,9 @@ class Short(Scripted):
 def test_what_cannot_be_rolled_out_is_named(rows, keywords, message):
     with pytest.raises(CurateError, match=message):
         trainer("GRPO", llm(), keywords).train(rows)
+
+
+@pytest.mark.parametrize(("every", "expected"), [(2, [1, 3]), (None, [])])
+def test_examples_come_every_so_many_rounds(every, expected):
+    history = trainer("GRPO", llm(), examples_every_n_rounds=every, batch_size=2, max_steps=4).train(prompts(8)).history
+    assert [record["step"] for record in history if "examples" in record] == expected

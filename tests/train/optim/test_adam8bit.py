@@ -254,3 +254,18 @@ def test_paging_changes_only_where_the_state_is(kernels, monkeypatch):
     assert paged.state_dict()["state"][0]["m_codes"].is_pinned()
     assert near.state_dict()["state"][0]["m_codes"].is_cuda
     torch.testing.assert_close(run(paged, range(5, 8)), run(near, range(5, 8)))
+
+
+def test_a_closure_and_a_group_that_is_added_work_as_in_adamw():
+    def first_step(kind):
+        one, other = some_weights()[:2]
+        optimizer = kind([one], **SETTINGS)
+        optimizer.add_param_group({"params": [other], "lr": 0.5})
+
+        def closure():
+            (loss := one.square().sum() + other.sum()).backward()
+            return loss.detach()
+
+        return optimizer.step(closure), one, other
+
+    torch.testing.assert_close(first_step(Adam8bit), first_step(AdamW))

@@ -76,7 +76,7 @@ class PackedLayer(nn.Module):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Its class is made at run time, so pickle cannot find it by name.
-        return _new_packed, (self.plain_class,), self.__getstate__()
+        return _new_packed, (self.plain_class,), self.__getstate__()  # type: ignore[no-untyped-call]
 
 
 def _new_packed(kind: type) -> object:
