@@ -19,6 +19,8 @@ import click
 import yaml
 from click.testing import CliRunner
 
+from curate.stage import CorpusStage, Stage
+
 PINNED = Path(__file__).with_name("interface.txt")
 HEADER = "# The public interface. `python tests/interface_text.py` rewrites this file; see docs/compatibility.md.\n"
 PACKAGES = {"curate": "curate", "curate_train": "curate-train"}
@@ -35,6 +37,8 @@ RETURNED = {
 _SPECIAL = {f"__{name}__" for name in ("call", "iter", "len", "getitem", "contains", "enter", "exit")}
 # torch's own, which our classes only fill in.
 _TORCHS = {"extra_repr", "training"}
+# How the engine drives a stage that sees all rows.
+_CORPUS_HOOKS = set(dir(CorpusStage)) - set(dir(Stage))
 _TRAINING, _ADAPTERS = "every training command", "curate-train --method"
 
 
@@ -57,7 +61,9 @@ def returned():
 def own_members(kind):
     """The public methods, properties and constants that our own classes give it."""
     found = {name: value for each in kind.__mro__[::-1] if is_ours(each) for name, value in vars(each).items()}
-    return {name: value for name, value in found.items() if name in _SPECIAL or not name.startswith("_")}
+    hidden = {name for name in found if name.startswith("_")} - _SPECIAL
+    hidden |= _CORPUS_HOOKS if issubclass(kind, CorpusStage) else set()
+    return {name: value for name, value in found.items() if name not in hidden}
 
 
 def _shown(value):

@@ -138,9 +138,10 @@ def test_metrics_keep_their_names():
     (stored,) = map(json.loads, (STORED / "checkpoints/dpo/metrics.jsonl").read_text().splitlines())
     run("dpo", callbacks=[MetricsFile(Path("now"))])
     now = json.loads(Path("now/metrics.jsonl").read_text().splitlines()[0])
-    timeless = {name: value for name, value in stored.items() if "second" not in name}
+    # At the first step every pair is a tie, which rounding may break either way.
+    steady = {name: value for name, value in stored.items() if "second" not in name and name != "accuracy"}
     assert now.keys() >= stored.keys() and stored["format_version"] == 1
-    assert {name: now[name] for name in timeless} == pytest.approx(timeless, abs=1e-4)
+    assert {name: now[name] for name in steady} == pytest.approx(steady, abs=1e-4)
 
 
 @pytest.mark.parametrize("format", ["parquet", *FORMATS])
@@ -155,8 +156,7 @@ def test_an_output_folder_of_each_format(format):
         lines = (folder / "data/train/part-00000000.jsonl").read_text().splitlines()
         assert all(row["messages"][1]["content"] in line for row, line in zip(rows, lines, strict=True))
     else:
-        found = Pipeline(read(folder)).collect()
-        found = found if isinstance(found, list) else found.to_pylist()
+        found = Pipeline(read(folder)).collect().to_pylist()
         assert [{name: row[name] for name in rows[0]} for row in found] == rows
     edit(folder / "manifest.json", lambda manifest: manifest.update(format_version=2))
     with pytest.raises(CurateError, match="newer version"):
