@@ -96,7 +96,7 @@ def test_rewards_that_differ_in_small_ways_are_told_apart():
         partial(above, limit=1),
         partial(above, limit=2),
     ]
-    assert len({as_reward(each).identity() for each in rewards}) == len(rewards)
+    assert len({as_reward(each)._identity() for each in rewards}) == len(rewards)
 
 
 def test_the_name_of_a_figure_decides_which_checkpoint_is_best(tmp_path):

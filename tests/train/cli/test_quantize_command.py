@@ -34,7 +34,7 @@ def test_a_reward_model_keeps_its_head(cli, base):
 def test_a_cpu_without_bf16_does_not_widen_what_is_not_rounded(cli, base, monkeypatch, source):
     save_model(load_model(base, dtype="bfloat16"), "narrow")
     PeftModel(load_model("narrow", dtype="bfloat16"), LoraConfig(r=2)).save_adapters("adapter")
-    monkeypatch.setattr("curate_train.models.loading.has_bf16", lambda _: False)
+    monkeypatch.setattr("curate_train.models.reading.has_bf16", lambda _: False)
     cli("quantize", "--model", source, "--format", "int8", "--out", "small")
     assert {each.dtype for each in load_file("small/model/model.safetensors").values()} == {torch.int8, torch.bfloat16}
 

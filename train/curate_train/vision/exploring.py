@@ -44,7 +44,7 @@ class VisionExplorer(Explorer):
         super().__init__(objective.policy, rollouts, reward, max_length)
         self._objective, self._root = objective, root
 
-    def _check(self, schema: pa.Schema) -> None:
+    def check(self, schema: pa.Schema) -> None:
         if lacking := [name for name in ("prompt", IMAGES) if name not in schema.names]:
             raise SchemaError(
                 f"VlmGRPOTrainer needs the column {lacking[0]!r}, and the columns are: "
