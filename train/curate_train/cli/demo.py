@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaForCausalLM
 
 from curate import sample
 from curate.cli.terminal import show
 from curate.errors import InputError
 from curate_train.cli import output
+from curate_train.cli.small_model import small_llama
 from curate_train.cli.train import hide_bars_in_logs, show_summary
 from curate_train.data.feed import has_split
 from curate_train.models.loading import save_model
@@ -36,21 +36,7 @@ def run_demo(data: str, out_name: str) -> None:
 
 def _tiny_llama() -> LlamaForCausalLM:
     tokenizer = load_tokenizer(str(sample.TOKENIZER))
-    config = LlamaConfig.from_dict(
-        {
-            "vocab_size": len(tokenizer),
-            "hidden_size": 128,
-            "intermediate_size": 384,
-            "num_hidden_layers": 2,
-            "num_attention_heads": 4,
-            "tie_word_embeddings": True,
-            "bos_token_id": None,
-            "eos_token_id": tokenizer.eos_token_id,
-            "pad_token_id": tokenizer.pad_token_id,
-        }
-    )
-    with torch.random.fork_rng([]):
-        torch.manual_seed(0)
-        model = LlamaForCausalLM(config)
+    ends = {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
+    model = small_llama(len(tokenizer), width=128, layers=2, seed=0, **ends)
     model.tokenizer = tokenizer
     return model

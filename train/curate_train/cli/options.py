@@ -104,18 +104,34 @@ class _Parser(ArgumentParser):
         raise _UsageError(f"{printable(message)}\nSee `{self.prog} --help`.") from ex
 
 
-def parse_options(command: str, training: Training, arguments: Sequence[str]) -> Options:
-    config_type, (method, adapter_flag) = getattr(curate_train, training.trainer).config_type, _method(arguments)
+def new_parser(command: str, usage: str, summary: str) -> ArgumentParser:
     parser = _Parser(
         prog=f"curate-train {command}",
-        usage="%(prog)s --model MODEL --data DIR [options]",
-        description=training.summary,
+        usage=f"%(prog)s {usage}",
+        description=summary,
         print_config="--print-config",
         allow_abbrev=False,
     )
     parser.add_argument("--config", action="config", help="A YAML file of these settings. Flags after it win.")
     methods = "The kind of adapter, or full to train every weight. It decides which --adapter flags there are."
     parser.add_argument("--method", choices=[*METHODS, FULL], default=_DEFAULT_METHOD, help=methods)
+    return parser
+
+
+def add_adapter(parser: ArgumentParser, method: str, skip: set[Any] | None = None) -> Any:
+    """Gives the method's config class, or None if it has none."""
+    if method not in METHODS:
+        return None
+    parser.add_class_arguments(adapter_type := getattr(curate_train, METHODS[method]), "adapter", skip=skip)
+    if method not in _SELF_PLACED:
+        parser.set_defaults({"adapter.target_modules": ALL_LINEAR})
+        _restate_default(parser, "adapter.target_modules", "")
+    return adapter_type
+
+
+def parse_options(command: str, training: Training, arguments: Sequence[str]) -> Options:
+    config_type, (method, adapter_flag) = getattr(curate_train, training.trainer).config_type, method_in(arguments)
+    parser = new_parser(command, "--model MODEL --data DIR [options]", training.summary)
     parser.add_class_arguments(Job)
     for keyword in training.keywords:
         parser.add_class_arguments(*FLAGS[keyword])
@@ -123,15 +139,10 @@ def parse_options(command: str, training: Training, arguments: Sequence[str]) ->
     parser.set_defaults(out=f"runs/{command}")
     _restate_default(parser, "checkpoint_dir", "By default, OUT/checkpoints.")
     _restate_default(parser, "log_dir", "By default, OUT.")
-    adapter_type = None
-    if method in METHODS:
-        parser.add_class_arguments(adapter_type := getattr(curate_train, METHODS[method]), "adapter")
-        if method not in _SELF_PLACED:
-            parser.set_defaults({"adapter.target_modules": ALL_LINEAR})
-            _restate_default(parser, "adapter.target_modules", "")
+    adapter_type = add_adapter(parser, method)
 
     parsed = parser.parse_args(list(arguments))
-    job, settings = Job(**_fields_of(Job, parsed)), _fields_of(config_type, parsed)
+    job, settings = instance_of(Job, parsed), _fields_of(config_type, parsed)
     if job.merge and adapter_type is None:
         raise SettingError("--merge is for adapters. Full fine-tuning writes the whole model without it.")
     if job.merge and adapter_type and not adapter_type.mergeable:
@@ -142,12 +153,16 @@ def parse_options(command: str, training: Training, arguments: Sequence[str]) ->
         for name in ("checkpoint_dir", "save_every_n_steps", "keep_last", "restore_best"):
             if settings[name] != getattr(config_type, name):
                 raise SettingError(f"{name} has no effect with --checkpoints false. Leave one of them out.")
-    settings["fp8"] = FP8TrainingConfig(**_fields_of(FP8TrainingConfig, settings["fp8"]))
+    settings["fp8"] = instance_of(FP8TrainingConfig, settings["fp8"])
     settings["log_dir"] = settings["log_dir"] or job.out
     adapter = adapter_type and parser.instantiate(parsed).adapter
     groups = [FLAGS[keyword] for keyword in training.keywords]
-    judges = [kind(**_fields_of(kind, parsed[prefix] if prefix else parsed)) for kind, prefix in groups]
+    judges = [instance_of(kind, parsed[prefix] if prefix else parsed) for kind, prefix in groups]
     return Options(job, config_type(**settings), adapter, adapter_flag, judges, parser.dump(parsed, skip_unset=False))
+
+
+def instance_of(kind: Any, parsed: Any) -> Any:
+    return kind(**_fields_of(kind, parsed))
 
 
 def _fields_of(kind: Any, parsed: Any) -> dict[str, Any]:
@@ -160,17 +175,28 @@ def _restate_default(parser: ArgumentParser, key: str, sentence: str) -> None:
     action.help = f"{re.sub(r'(?s) *By default.*', '', action.help or '')} {sentence}".strip()
 
 
-def _method(arguments: Sequence[str]) -> tuple[str, str | None]:
-    """The last that a flag or a file names, which decides what other flags exist; and any adapter flag."""
+def _scout(arguments: Sequence[str], name: str) -> tuple[list[dict[str, Any]], list[str]]:
+    """Before the flags are known: what each file and each `--name` says, and the other arguments."""
     scout = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    scout.add_argument("--method", dest="said", action="append", type=lambda name: {"method": name})
+    scout.add_argument(f"--{name}", dest="said", action="append", type=lambda value: {name: value})
     scout.add_argument("--config", dest="said", action="append", type=_read_yaml)
     try:
         found, others = scout.parse_known_args(arguments)
     except argparse.ArgumentError as error:
         raise _UsageError(printable(str(error))) from error
-    said = found.said or []
-    method = next((str(each["method"]) for each in reversed(said) if "method" in each), _DEFAULT_METHOD)
+    return found.said or [], others
+
+
+def last_said(arguments: Sequence[str], name: str) -> Any:
+    """By a flag or a file. None if neither gives it."""
+    value = next((each[name] for each in reversed(_scout(arguments, name)[0]) if name in each), None)
+    return None if value == "null" else value
+
+
+def method_in(arguments: Sequence[str]) -> tuple[str, str | None]:
+    """The last that a flag or a file names, which decides what other flags exist; and any adapter flag."""
+    said, others = _scout(arguments, "method")
+    method = str(last_said(arguments, "method") or _DEFAULT_METHOD)
     keys = [*others, *(f"--{key}" for each in said for key in each)]
     stray = next((key for key in keys if re.match(r"--adapter\b", key)), None)
     if method == FULL and stray:

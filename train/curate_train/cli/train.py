@@ -17,6 +17,7 @@ from transformers.utils.logging import disable_progress_bar
 import curate_train
 from curate.cli.terminal import show
 from curate.errors import SettingError
+from curate_train.adapters.config import PeftConfig
 from curate_train.adapters.files import relocate
 from curate_train.adapters.model import PeftModel
 from curate_train.adapters.qlora import QLoraConfig
@@ -89,20 +90,28 @@ def _keywords(options: Options) -> dict[str, Any]:
     return {name: value for flags in options.judges for name, value in flags.keywords(load).items()}
 
 
-def _model(options: Options, source: str) -> tuple[nn.Module, str]:
-    """With the settings that apply to it, as YAML."""
+def open_model(source: str, dtype: str, adapter: PeftConfig | None, adapter_flag: str | None) -> tuple[nn.Module, bool]:
+    """With whether `source` is an adapter, which trains on in the place of a new one."""
     packing: dict[str, Any] = {}
-    if isinstance(options.adapter, QLoraConfig) and isinstance(adapter := options.adapter.resolved(), QLoraConfig):
-        packing = {"quantize": "nf4", "double_quant": adapter.double_quant}
-    model: nn.Module = load_model(source, dtype=_DTYPES[options.job.dtype], **packing)
+    if isinstance(adapter, QLoraConfig) and isinstance(resolved := adapter.resolved(), QLoraConfig):
+        packing = {"quantize": "nf4", "double_quant": resolved.double_quant}
+    model: nn.Module = load_model(source, dtype=_DTYPES[dtype], **packing)
     if not isinstance(model, PeftModel):
-        return model if options.adapter is None else PeftModel(model, options.adapter), options.text
-    if options.adapter_flag:
+        return model if adapter is None else PeftModel(model, adapter), False
+    if adapter_flag:
         raise SettingError(
-            f"{source} is an adapter, which trains on as it is, so {options.adapter_flag} would have no effect. To "
+            f"{source} is an adapter, which trains on as it is, so {adapter_flag} would have no effect. To "
             f"train on top of it, repeat its command with --merge, and give --model the folder `{output.MODEL}` that "
             "this writes."
         )
+    return model, True
+
+
+def _model(options: Options, source: str) -> tuple[nn.Module, str]:
+    """With the settings that apply to it, as YAML."""
+    model, is_adapter = open_model(source, options.job.dtype, options.adapter, options.adapter_flag)
+    if not is_adapter or not isinstance(model, PeftModel):
+        return model, options.text
     if options.job.merge and not all(config.mergeable for config in model.peft_config.values()):
         raise SettingError(f"The adapter in {source} cannot be merged into the model's weights. Leave out --merge.")
     return model, options.text_without_adapter()
