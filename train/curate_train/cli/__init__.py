@@ -10,7 +10,7 @@ import click
 from curate import __version__
 from curate.cli.terminal import printable
 from curate.errors import CurateError
-from curate_train.cli.commands import TRAINERS, chat, demo, trainer_command
+from curate_train.cli.commands import TRAINERS, chat, compare, demo, trainer_command
 from curate_train.cli.generate import generate
 from curate_train.cli.plan import plan
 from curate_train.cli.quantize import quantize
@@ -46,7 +46,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[*map(trainer_command, TRAINERS), chat, demo, teacher_targets, generate, plan, quantize],
+    commands=[*map(trainer_command, TRAINERS), chat, compare, demo, teacher_targets, generate, plan, quantize],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, message="curate-train %(version)s")

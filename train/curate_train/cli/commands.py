@@ -50,6 +50,15 @@ def trainer_command(name: str) -> click.Command:
     return command
 
 
+@click.command(add_help_option=False, context_settings={"ignore_unknown_options": True})
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def compare(arguments: tuple[str, ...]) -> None:
+    """Find which of two output folders trains a model better, on equal tokens."""
+    from curate_train.cli.compare import run_compare
+
+    run_compare(compare.help or "", arguments)
+
+
 @click.command(context_settings={"show_default": True})
 @click.option("--model", required=True, help="A hub name, a model's or an adapter's folder, or the --out of a run.")
 @click.option("--prompt", help="Answer this, and end.")
