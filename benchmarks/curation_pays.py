@@ -33,7 +33,9 @@ from curate_train.cli import main as curate_train
 from curate_train.comparison.noise import margin_of_mean
 
 VOCABULARY, PACK = 2048, 512
-TRAINING = "--width 96 --layers 2 --tokens 700000 --warmup-steps 30 --eval-tokens 200000 --precision fp32"
+TRAINING = "--width 96 --layers 2 --warmup-steps 30 --eval-tokens 200000 --precision fp32"
+# With the first every arm is read whole, and the smaller ones repeat. With the second no arm repeats.
+LONG, SHORT = 700_000, 280_000
 
 
 def train_tokenizer(rows: list[Row], folder: Path) -> None:
@@ -81,13 +83,14 @@ def write_folders(corpus: Corpus, benchmark: Path, folder: Path) -> None:
         Pipeline(plain, stages).run(folder / name, workers=1)
 
 
-def compare(a: str, b: str, folder: Path) -> None:
-    """Both comparisons share one --out, so the curated arm is trained once."""
+def compare(a: str, b: str, tokens: int, folder: Path) -> None:
+    """The comparisons share one --out, so the curated arm is trained once for each budget."""
     benchmarks = json.dumps({name: str(folder / name) for name in ("leaked", "never_leaked")})
     flags = ["--eval-data", folder / "held_out", "--benchmarks", benchmarks, "--out", folder / "runs"]
+    flags += ["--tokens", tokens]
     curate_train(["compare", *map(str, [folder / a, folder / b, *flags]), *TRAINING.split()], standalone_mode=False)
     text = (folder / "runs/comparison.json").read_text()
-    (folder / f"{a}-{b}.json").write_text(text)
+    (folder / f"{a}-{b}-{tokens}.json").write_text(text)
     losses = {each["name"]: each["loss"] for each in json.loads(text)["sets"]}
     # The two halves are not equally hard, and the leak also teaches real mathematics. Both cancel here.
     gains = np.subtract(*(losses[name]["difference"]["by_seed"] for name in ("leaked", "never_leaked")))
@@ -100,8 +103,9 @@ def compare(a: str, b: str, folder: Path) -> None:
 def main(data: Path, folder: Path) -> None:
     print(describe_machine())
     write_folders(build(data), data / "benchmarks/gsm8k_test.jsonl", folder)
-    compare("raw", "curated", folder)
-    compare("undamaged", "curated", folder)
+    compare("raw", "curated", LONG, folder)
+    compare("undamaged", "curated", LONG, folder)
+    compare("raw", "curated", SHORT, folder)
 
 
 if __name__ == "__main__":
