@@ -128,7 +128,7 @@ def test_every_setting_is_a_flag_and_a_key_and_the_printed_config_reads_back(sft
         ("--adapter.target-modules q_proj,v_proj", "", 1, "a list where it has several names"),
         ("--adapter.target-modules [q_proj,v_proj", "", 1, "a list where it has several names"),
         ("--adapter.modules-to-save lm_head", "", 2, "Expected a list, such as '[lm_head,norm]'"),
-        ("--adapter.rank-pattern {q_proj:2}", "", 2, "Expected a mapping, such as '{q_proj: 4}'"),
+        ("--adapter.rank-pattern {q_proj:2}", "", 2, "Expected a mapping, such as '{name: value}'"),
         ("--method full --adapter.r 8", "", 1, "--adapter.r would have no effect"),
         ("--adapter.r=8 --config run.yaml", "method: full", 1, "--adapter.r=8 would have no effect"),
         ("--config run.yaml --method full", "adapter: {r: 4}", 1, "--adapter would have no effect"),

@@ -29,7 +29,9 @@ METHODS = {str(method): name for method, name in CONFIG_NAMES.items()}
 _DEFAULT_METHOD = "lora"
 # These keep the places that their classes choose. The command puts the others on all linear layers.
 _SELF_PLACED = (PeftType.IA3, PeftType.ADAPTER, PeftType.PREFIX_TUNING, PeftType.PROMPT_TUNING)
-_EXAMPLES = {"Sequence": "a list, such as '[lm_head,norm]'", "Mapping": "a mapping, such as '{q_proj: 4}'"}
+_EXAMPLES = {"Sequence": "a list, such as '[lm_head,norm]'", "Mapping": "a mapping, such as '{name: value}'"}
+# What the parser says of the `None` in an optional flag's type hides what the flag takes.
+_OF_UNIONS = r"Does not validate against any .*? Errors: - | - Expected a <class 'NoneType'>| Given value type: <.*?>"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,7 +100,7 @@ class _Parser(ArgumentParser):
         return super().add_argument(*(name.replace("_", "-") for name in names), **settings)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        message = " ".join(message.split())
+        message = re.sub(_OF_UNIONS, "", " ".join(message.split())).replace(" Given value: ", ", and got ")
         for kind, example in _EXAMPLES.items():
             message = message.replace(f"a <class 'collections.abc.{kind}'>", example)
         raise _UsageError(f"{printable(message)}\nSee `{self.prog} --help`.") from ex
