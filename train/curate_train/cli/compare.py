@@ -24,6 +24,7 @@ from curate_train.comparison.plan import Comparison, make_plan
 from curate_train.comparison.result import describe_plan, describe_result, result_of
 from curate_train.comparison.runs import Runs, write_json
 from curate_train.loop.callbacks import Record
+from curate_train.precision.policy import choose_device, choose_dtype
 from curate_train.trainers.sft import SFTConfig
 
 RESULT = "comparison.json"
@@ -115,6 +116,8 @@ def run_compare(summary: str, arguments: Sequence[str]) -> None:
     # The plan stands for its own settings, by what they came to.
     free = {*(field.name for field in fields(Comparison)), "out", "progress"} - {"model"}
     decisive = {name: value for name, value in chosen.settings.items() if name not in free}
+    if decisive["precision"] == "auto":  # Or a run from another machine could be set against one in another format.
+        decisive["precision"] = str(choose_dtype("auto", choose_device(chosen.config.device)))
     hide_bars_in_logs()
     with output.claimed(out):
         show(describe_plan(plan))

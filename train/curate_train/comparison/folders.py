@@ -2,14 +2,14 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from curate.errors import InputError
+from curate.errors import InputError, SchemaError, SettingError
 from curate_train.comparison.budget import Sample, samples_in
 from curate_train.data.feed import has_split, open_feed
 from curate_train.data.sequences import Sequences, sequences_of
@@ -47,6 +47,15 @@ def check_tokenizers(facts: dict[str, dict[str, Any]]) -> list[str]:
     return notes
 
 
+@contextmanager
+def _naming(folder: str) -> Iterator[None]:
+    """An error gives a row's origin, which both sides may have."""
+    try:
+        yield
+    except (SchemaError, SettingError) as error:
+        raise type(error)(f"{folder}, from {error}") from None
+
+
 class Side:
     """One of the two folders. `read` goes through its train split, and fills in the sizes."""
 
@@ -57,7 +66,8 @@ class Side:
     def read(self, max_length: int | None) -> Iterator[Sequences]:
         with closing(open_feed(self.folder, batch_size=_ROWS_READ, shuffle=False).first_epoch()) as steps:
             for step in steps:
-                found = sequences_of(step.micro_batches[0], max_length)
+                with _naming(self.folder):
+                    found = sequences_of(step.micro_batches[0], max_length)
                 self.tokens, self.targets = self.tokens + len(found.ids), self.targets + int(found.targets.sum())
                 self.longest = max(self.longest, int(found.lengths.max(initial=0)))
                 yield found
@@ -98,10 +108,16 @@ def held_out_split(folder: str) -> str:
     return next((split for split in ("validation", "test") if has_split(folder, split)), "train")
 
 
+def favours_a_side(folder: str, split: str, sides: Sequence[str]) -> bool:
+    """Whether this is a split of just one of them. By content, as a folder has many names."""
+    digest = open_split(folder, split).digest
+    return sum(has_split(side, split) and open_split(side, split).digest == digest for side in sides) == 1
+
+
 def read_held_out(folder: str, split: str, most_tokens: int, max_length: int | None) -> tuple[list[Sample], bool]:
     """Random sequences of about `most_tokens` in all, and whether they are all that have a target."""
     samples, tokens = list[Sample](), 0
-    with closing(open_feed(folder, split=split, batch_size=_ROWS_READ).first_epoch()) as steps:
+    with closing(open_feed(folder, split=split, batch_size=_ROWS_READ).first_epoch()) as steps, _naming(folder):
         for sample in (each for step in steps for each in samples_in(step, max_length) if each.targets.any()):
             if tokens >= most_tokens:
                 return samples, False

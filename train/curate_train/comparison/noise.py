@@ -1,6 +1,7 @@
 """How far a difference of losses could move with other seeds, or with other held-out rows."""
 
 import math
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +10,7 @@ Floats = NDArray[np.float64]
 CONFIDENCE = 0.95
 
 
+@cache
 def student(freedom: int) -> float:
     """The two-sided quantile of Student's t. With t = √ν·tan θ, the density of θ is cos^(ν−1) θ."""
     edges = np.linspace(0, math.pi / 2, 200_001)

@@ -11,6 +11,7 @@ from curate_train.comparison.folders import (
     HeldOut,
     Side,
     check_tokenizers,
+    favours_a_side,
     held_out_split,
     own_validation,
     read_held_out,
@@ -19,7 +20,7 @@ from curate_train.comparison.folders import (
 from curate_train.comparison.overlap import rows_seen
 
 _STEP_TOKENS, _MOST_FROM_SCRATCH = 1024, 300_000
-_FEW_STEPS = 50
+_FEW_STEPS, _UNEVEN_TARGETS = 50, 1.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,14 +92,25 @@ def make_plan(job: Comparison, max_length: int | None) -> Plan:
         for held_out, seen in zip(sets, rows_seen(sets, side.read(max_length)), strict=True):
             held_out.seen[name] = seen
     notes += [note for held_out in sets for note in _vet(held_out)]
-    if not job.eval_data and "validation" not in named:
-        notes.append("A side's own validation split is like its training data, and favours it. --eval-data is fairer.")
-    if sides["a"].digest == sides["b"].digest:
-        notes.append("A and B have the same training data, byte for byte.")
+    if any(favours_a_side(*places[name], [job.a, job.b]) for name in named):
+        notes.append(
+            "A side's own held-out split is like its training data, and favours it. It is fairer to give --eval-data "
+            "what neither pipeline read."
+        )
+    notes += _contrast(sides["a"], sides["b"])
     budget = _budget(job, list(sides.values()))
     if budget.steps < _FEW_STEPS:
-        notes.append(f"A run has only {budget.steps} steps. Raise --tokens, or lower --step-tokens.")
+        notes.append(f"Each run has only {budget.steps} steps. Raise --tokens, or lower --step-tokens.")
     return Plan(sides, sets, budget, range(job.seeds), facts[job.a], notes)
+
+
+def _contrast(a: Side, b: Side) -> list[str]:
+    if a.digest == b.digest:
+        return ["A and B have the same training data, byte for byte."]
+    shares = [side.targets / side.tokens for side in (a, b)]
+    if max(shares) < _UNEVEN_TARGETS * min(shares):
+        return []
+    return [f"{shares[0]:.0%} of A's tokens are targets, and {shares[1]:.0%} of B's. Equal tokens are unequal targets."]
 
 
 def _vet(held_out: HeldOut) -> list[str]:

@@ -90,7 +90,7 @@ def describe_plan(plan: Plan) -> Iterator[str]:
     yield f"Each side gets {len(plan.seeds)} runs of {budget.tokens:,} tokens, in {budget.steps:,} steps."
     for name, side in plan.sides.items():
         sizes = f"{side.tokens:,} tokens, {side.targets / side.tokens:.0%} of them targets"
-        yield f"{name.upper()} is {side.folder}: {sizes}. A run makes {budget.tokens / side.tokens:.3g} passes."
+        yield f"{name.upper()} is {side.folder}: {sizes}. Each run reads {budget.tokens / side.tokens:.3g}x that."
 
 
 def describe_result(result: Mapping[str, Any]) -> Iterator[str]:
