@@ -5,6 +5,7 @@ import json
 import random
 import re
 import string
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -100,7 +101,7 @@ def _junk(words: list[str], chance: random.Random) -> list[Row]:
     def noise(alphabet: str, count: int) -> str:
         return " ".join("".join(chance.choices(alphabet, k=chance.randint(2, 12))) for _ in range(count))
 
-    makers = {
+    makers: dict[str, Callable[[], Row]] = {
         "repeated keywords": lambda: {"text": " ".join(chance.choices([phrase(3) for _ in range(4)], k=80))},
         "menus": lambda: {"text": "\n".join(chance.choices([f"> {phrase(2)}" for _ in range(15)], k=80))},
         "random characters": lambda: {"text": noise(string.ascii_letters + string.digits, 100)},

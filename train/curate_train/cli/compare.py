@@ -67,7 +67,7 @@ class Job(Comparison):
 
 
 @dataclass(frozen=True)
-class _Options:
+class Choices:
     job: Job
     config: SFTConfig
     adapter: PeftConfig | None
@@ -75,7 +75,7 @@ class _Options:
     settings: dict[str, Any]
 
 
-def _parse(summary: str, arguments: Sequence[str]) -> _Options:
+def parse_compare(summary: str, arguments: Sequence[str]) -> Choices:
     has_model = options.last_said(arguments, "model") is not None
     method, adapter_flag = options.method_in(arguments)
     if not has_model and adapter_flag and method != options.FULL:
@@ -93,11 +93,11 @@ def _parse(summary: str, arguments: Sequence[str]) -> _Options:
     loop["fp8"] = options.instance_of(type(SFTConfig.fp8), loop["fp8"])
     adapter = adapter_type and parser.instantiate(parsed).adapter
     settings = json.loads(json.dumps(yaml.safe_load(parser.dump(parsed, skip_unset=False))))
-    return _Options(options.instance_of(Job, parsed), SFTConfig(**loop), adapter, adapter_flag, settings)
+    return Choices(options.instance_of(Job, parsed), SFTConfig(**loop), adapter, adapter_flag, settings)
 
 
 def run_compare(summary: str, arguments: Sequence[str]) -> None:
-    chosen = _parse(summary, arguments)
+    chosen = parse_compare(summary, arguments)
     job, out = chosen.job, Path(chosen.job.out).expanduser()
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise SettingError("compare runs in one process. Start it without torchrun.")

@@ -93,7 +93,7 @@ class HeldOut:
     def __post_init__(self) -> None:
         self.rows = {origin: row for row, origin in enumerate(dict.fromkeys(each.origin for each in self.samples))}
         self.row_of = np.array([self.rows[each.origin] for each in self.samples])
-        self.targets = np.bincount(self.row_of, [each.targets.sum() for each in self.samples])
+        self.targets = np.bincount(self.row_of, [each.targets.sum() for each in self.samples]).astype(np.float64)
         digest = hashlib.sha256(self.row_of.tobytes())
         for each in self.samples:
             digest.update(len(each.ids).to_bytes(8) + each.ids.tobytes() + each.targets.tobytes())
