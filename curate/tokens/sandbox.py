@@ -11,6 +11,7 @@ from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import MAX_RANGE, ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
+from jinja2.visitor import NodeTransformer
 
 from curate.tokens.budget import ESTIMATED, Budget, exceeded
 from curate.tokens.metering import BUDGET, Meter, metered_filters
@@ -37,7 +38,7 @@ class _Namespace(Namespace):
         return "<Namespace>"  # It can change after it was measured, so what it holds is never printed.
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
+class Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*", "**", "%"})
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
@@ -89,7 +90,7 @@ def _tojson(
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
-def equipped(sandbox: ImmutableSandboxedEnvironment) -> ImmutableSandboxedEnvironment:
+def equipped(sandbox: Sandbox) -> Sandbox:
     """With the syntax, filters and functions that transformers gives to templates."""
     sandbox.trim_blocks = sandbox.lstrip_blocks = True
     sandbox.add_extension(_Generation)
@@ -105,10 +106,16 @@ def equipped(sandbox: ImmutableSandboxedEnvironment) -> ImmutableSandboxedEnviro
 def compile_template(source: str) -> Callable[[dict[str, Any]], str]:
     if len(source) > _LONGEST_SOURCE:
         exceeded(f"is over {_LONGEST_SOURCE:,} characters long")
-    sandbox = equipped(_Sandbox())
+    return on_a_budget(equipped(Sandbox()), source)
+
+
+def on_a_budget(sandbox: Sandbox, source: str, *rewrites: NodeTransformer) -> Callable[[dict[str, Any]], str]:
     sandbox.filters = metered_filters(sandbox.filters)
     try:
-        template: Template = sandbox.from_string(Meter().visit(sandbox.parse(source)).set_environment(sandbox))
+        tree = sandbox.parse(source)
+        for rewrite in (*rewrites, Meter()):
+            tree = rewrite.visit(tree)
+        template: Template = sandbox.from_string(tree.set_environment(sandbox))
     except (RecursionError, SyntaxError, MemoryError, ValueError):  # From Python's own compiler.
         exceeded("nests too deeply, or writes too long a number")
     template.globals = dict(template.globals)  # A chain map, otherwise, and copied for every render.

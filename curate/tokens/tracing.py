@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 
 from jinja2 import Undefined, nodes
 from jinja2.runtime import Context, Macro
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
+from curate.chat.drops import Fatal
 from curate.chat.plain import WHITE_SPACE
 from curate.tokens.metering import through
-from curate.tokens.sandbox import equipped
+from curate.tokens.sandbox import Sandbox, equipped, on_a_budget
 
 _FIRST_MARK = 0xF0000
 _MARK = re.compile("([\U000f0000-\U000ffffd])")
@@ -90,6 +90,13 @@ def _printed(value: Any) -> Any:
     return value if type(value) is str else _independent(value)
 
 
+def _added(value: Any) -> Any:
+    """Text that is marked safe escapes what is added to it."""
+    if type(value) not in (str, list, tuple, int, float, bool):
+        raise Untraceable
+    return value
+
+
 class _Watch(NodeTransformer):
     """Sends through filters what Jinja does not send through its environment."""
 
@@ -104,6 +111,8 @@ class _Watch(NodeTransformer):
                 operand.expr = through("_independent", operand.expr)
         elif isinstance(node, nodes.Output | nodes.Concat):
             node.nodes = [through("_printed", part) for part in node.nodes]
+        elif isinstance(node, nodes.Add):  # A chain stays one, for the meter to flatten.
+            watched |= dict.fromkeys(("right",) if isinstance(node.left, nodes.Add) else ("left", "right"), "_added")
         elif isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice):
             watched["node"] = "_unopened"
         elif isinstance(node, nodes.For):
@@ -120,10 +129,10 @@ class _Watch(NodeTransformer):
         return node
 
 
-class Tracer(ImmutableSandboxedEnvironment):
-    """Has no budget. Trace only what the template has rendered within one, with the marks as contents."""
+class Tracer(Sandbox):
+    """Watching costs more than rendering, so it may raise `Fatal` for a template that keeps to its budget."""
 
-    intercepted_binops = frozenset(ImmutableSandboxedEnvironment.default_binop_table)
+    intercepted_binops = frozenset(Sandbox.default_binop_table)
 
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
         super().__init__()
@@ -135,16 +144,18 @@ class Tracer(ImmutableSandboxedEnvironment):
         self.filters = {name: self._watched(name, function) for name, function in self.filters.items()}
         self.filters |= {"trim": self._trimmed, "string": lambda value: str(_printed(value))}
         self.filters |= {"_independent": _independent, "_unopened": _unopened, "_printed": _printed}
-        self.filters["_compared"] = self._compared
-        self._template = self.from_string(_Watch().visit(self.parse(source)).set_environment(self))
+        self.filters |= {"_added": _added, "_compared": self._compared}
+        self._render = on_a_budget(self, source, _Watch())
 
     def trace(self, roles: Sequence[str], prompt: bool) -> Trace:
         self._slots, self._sought = list(map(Slot, range(len(roles)))), set()
         messages = [{"role": role, "content": mark(place)} for place, role in enumerate(roles)]
         given = {**self._variables, "messages": messages, "tools": None, "add_generation_prompt": prompt}
         try:
-            parts = _MARK.split(self._template.render(given))
+            parts = _MARK.split(self._render(given))
             return Trace(parts[::2], [self._slots[ord(part) - _FIRST_MARK] for part in parts[1::2]], self._sought)
+        except Fatal:
+            raise
         except Exception as error:
             raise Untraceable from error
 
@@ -207,8 +218,7 @@ class Tracer(ImmutableSandboxedEnvironment):
         return super().getitem(_unopened(obj), _independent(argument))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        if operator != "+" or not {type(left), type(right)} <= {str, list}:
-            _independent([left, right])
+        _independent([left, right])  # Sums do not come this way.
         return super().call_binop(context, operator, left, right)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,3 +1,6 @@
+import time
+import tracemalloc
+
 import pytest
 
 from curate import Tokenize
@@ -94,6 +97,30 @@ def test_any_other_look_at_the_content_is_noticed(sample, condition):
 )
 def test_statements_that_look_at_the_content_are_noticed(sample, statement):
     assert share_at_once(Tokenize(sample, chat_template=printing("c", before=statement)), ROWS[:40]) == 0
+
+
+def test_a_long_sum_is_rendered(sample):
+    share_at_once(Tokenize(sample, chat_template=printing("c" + " + ''" * 220)), ROWS[:10])
+
+
+def test_tracing_computes_nothing_in_a_branch_that_is_not_taken(sample):
+    stage = Tokenize(sample, chat_template=printing("c", "{{ 'x' | center(200000000) | length if tools }}"))
+    share_at_once(Tokenize(sample), ROWS[:10])  # Loads the kernels.
+    tracemalloc.start()
+    try:
+        assert share_at_once(stage, ROWS[:10]) > 0
+        assert tracemalloc.get_traced_memory()[1] < 150_000_000
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_template_that_is_slow_only_under_watch_is_given_up_on(sample, monkeypatch):
+    monkeypatch.setattr("curate.tokens.budget.SECONDS", 0.5)
+    source = "{% set long = [0] * 50000 %}{% for _ in range(1000) if long == 1 %}{% endfor %}" + printing("c")
+    share_at_once(Tokenize(sample), ROWS[:10])  # Loads the kernels.
+    start = time.thread_time()
+    assert share_at_once(Tokenize(sample, chat_template=source), ROWS[:10]) == 0
+    assert time.thread_time() - start < 10
 
 
 def test_turns_that_end_in_white_space_alone(sample):
