@@ -16,6 +16,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 DATA = Path(os.environ.get("CURATE_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
 
+def pytest_configure(config):
+    # The other tests expect a CPU, also of commands that would choose a GPU.
+    if "gpu" not in config.option.markexpr.replace("not gpu", ""):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 @pytest.fixture(scope="session")
 def data():
     """The folder of public data sets, which the repository does not carry."""

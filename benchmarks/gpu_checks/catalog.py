@@ -14,7 +14,7 @@ import transformers
 import triton
 
 import curate_train
-from gpu_checks import runs, triton_kernels
+from gpu_checks import runs, triton_kernels, triton_layers
 from gpu_checks.worker import Row, Unavailable
 
 _TESTS = Path(__file__).resolve().parents[2] / "tests"
@@ -33,6 +33,9 @@ def checks(device: str) -> dict[str, Callable[[], Iterator[Row]]]:
         "triton head: values": triton_kernels.head_values,
         "triton head: offsets beyond 2^31": triton_kernels.head_offsets,
         "triton head: speed": triton_kernels.head_speed,
+        "triton layers: values": triton_layers.values,
+        "triton layers: offsets beyond 2^31": triton_layers.offsets,
+        "triton layers: speed": triton_layers.speed,
         "triton nf4: values": triton_kernels.nf4_values,
         "triton nf4: offsets beyond 2^31": triton_kernels.nf4_offsets,
         "triton nf4: speed": triton_kernels.nf4_speed,

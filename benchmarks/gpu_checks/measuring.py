@@ -20,6 +20,15 @@ T = TypeVar("T")
 _ROUNDS, _SECONDS_A_ROUND = 7, 0.03
 
 
+def formats(device: str) -> list[torch.dtype]:
+    """The first is timed. The interpreter rounds BF16 wrongly."""
+    return [torch.bfloat16] * (device != "cpu") + [torch.float16, torch.float32]
+
+
+def case_name(dtype: torch.dtype, *sizes: int) -> str:
+    return f"{str(dtype).removeprefix('torch.')} {'x'.join(map(str, sizes))}"
+
+
 @contextmanager
 def using(kernel: str) -> Iterator[None]:
     """A kernel that is passed over would agree with torch in every case, so that is an error."""

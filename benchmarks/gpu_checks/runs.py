@@ -62,6 +62,8 @@ RUNS = {
     "distillation in fp32": Run(None, {"precision": "fp32", **_TAUGHT}),
     "distillation": Run("distillation in fp32", _TAUGHT),
     "triton head: training": Run("bf16", kernel="head"),
+    "triton layers: training": Run("bf16", kernel="layers"),
+    "triton layers: training lora": Run("lora", adapter="LoraConfig", kernel="layers"),
     "triton nf4: training": Run("qlora", {}, 0.02, "QLoraConfig", "nf4"),
     "triton adam: training": Run("adam8bit", {"optimizer": "adam8bit"}, kernel="adam"),
     "compile": Run("bf16", {"compile": True}),

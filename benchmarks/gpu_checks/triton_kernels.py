@@ -13,17 +13,8 @@ import curate_train
 from curate_train.fused import head as fused
 from curate_train.losses.logprobs import Head
 from curate_train.precision import nf4
-from gpu_checks.measuring import error, needs_memory, timings, using
+from gpu_checks.measuring import case_name, error, formats, needs_memory, timings, using
 from gpu_checks.worker import Row
-
-
-def _formats(device: str) -> list[torch.dtype]:
-    """The first is timed. The interpreter rounds BF16 wrongly."""
-    return [torch.bfloat16] * (device != "cpu") + [torch.float16, torch.float32]
-
-
-def _name(dtype: torch.dtype, *sizes: int) -> str:
-    return f"{str(dtype).removeprefix('torch.')} {'x'.join(map(str, sizes))}"
 
 
 def _head_case(device: str, dtype: torch.dtype, sizes: tuple[int, int, int], trains: bool, timed: bool) -> Row:
@@ -53,7 +44,7 @@ def _head_case(device: str, dtype: torch.dtype, sizes: tuple[int, int, int], tra
     with using("head"):
         ours = error(run(hidden, *parts), exact)
     del exact
-    case = f"head, {'trained' if trains else 'frozen'}, {_name(dtype, *sizes)}"
+    case = f"head, {'trained' if trains else 'frozen'}, {case_name(dtype, *sizes)}"
     # The kernel's gradient is rounded up to three times, as with whole logits, and that of torch's tiles once.
     row = {"case": case, "right": ours <= max(3 * theirs, 1e-5), "torch error": theirs, "triton error": ours}
     return row | timings(device, "head", partial(run, hidden, *parts)) if timed else row
@@ -61,7 +52,7 @@ def _head_case(device: str, dtype: torch.dtype, sizes: tuple[int, int, int], tra
 
 def head_values(device: str) -> Iterator[Row]:
     sizes = (3, 8, 37) if device == "cpu" else (6001, 200, 50_257)
-    for dtype, trains in product(_formats(device), (False, True)):
+    for dtype, trains in product(formats(device), (False, True)):
         yield _head_case(device, dtype, sizes, trains, timed=False)
 
 
@@ -69,7 +60,7 @@ def head_speed(device: str) -> Iterator[Row]:
     sizes = [(512, 576, 49_152), (16_384, 576, 49_152), (8192, 2048, 128_256), (4096, 4096, 128_256)]
     needs_memory(device, 40)
     for each, trains in product([(3, 8, 32)] if device == "cpu" else sizes, (False, True)):
-        yield _head_case(device, _formats(device)[0], each, trains, timed=True)
+        yield _head_case(device, formats(device)[0], each, trains, timed=True)
 
 
 def head_offsets(device: str) -> Iterator[Row]:
@@ -77,7 +68,7 @@ def head_offsets(device: str) -> Iterator[Row]:
     sizes = (2, 8, 48) if device == "cpu" else (16_384, 64, 140_000)
     with patch.object(fused, "_TILE_LOGITS", 1 << 33):
         for trains in (False, True):
-            yield _head_case(device, _formats(device)[0], sizes, trains, timed=False)
+            yield _head_case(device, formats(device)[0], sizes, trains, timed=False)
 
 
 def _nf4_case(device: str, dtype: torch.dtype, shape: tuple[int, int], double_quant: bool, timed: bool) -> Row:
@@ -89,25 +80,25 @@ def _nf4_case(device: str, dtype: torch.dtype, shape: tuple[int, int], double_qu
         ours = nf4.dequantize(packed, dtype)
     # Computed second, so that memory which the kernel left unwritten cannot hold the answer.
     same = torch.equal(*(each.view(torch.uint8) for each in (ours, nf4.plain_dequantize(packed, dtype))))
-    case = f"nf4, {'double' if double_quant else 'single'}, {_name(dtype, *shape)}"
+    case = f"nf4, {'double' if double_quant else 'single'}, {case_name(dtype, *shape)}"
     row: Row = {"case": case, "right": same, "torch error": None, "triton error": "same bits" if same else "other bits"}
     return row | timings(device, "nf4", partial(nf4.dequantize, packed, dtype)) if timed else row
 
 
 def nf4_values(device: str) -> Iterator[Row]:
-    for dtype, double_quant in product(_formats(device), (False, True)):
+    for dtype, double_quant in product(formats(device), (False, True)):
         yield _nf4_case(device, dtype, (67, 67) if device == "cpu" else (4099, 1021), double_quant, timed=False)
 
 
 def nf4_speed(device: str) -> Iterator[Row]:
     shapes = [(8, 64)] if device == "cpu" else [(1536, 576), (4096, 4096), (14_336, 4096)]
     for shape, double_quant in product(shapes, (False, True)):
-        yield _nf4_case(device, _formats(device)[0], shape, double_quant, timed=True)
+        yield _nf4_case(device, formats(device)[0], shape, double_quant, timed=True)
 
 
 def nf4_offsets(device: str) -> Iterator[Row]:
     needs_memory(device, 40)
-    yield _nf4_case(device, _formats(device)[0], (3, 5) if device == "cpu" else (65_536, 32_800), True, timed=False)
+    yield _nf4_case(device, formats(device)[0], (3, 5) if device == "cpu" else (65_536, 32_800), True, timed=False)
 
 
 def _adam_case(device: str, shapes: list[tuple[int, int]], paged: bool) -> Row:
@@ -129,7 +120,7 @@ def _adam_case(device: str, shapes: list[tuple[int, int]], paged: bool) -> Row:
     with using("adam"):
         ours, fast = moved(curate_train.Adam8bit, paged=paged)
     errors = {"torch error": error(theirs, exact), "triton error": error(ours, exact)}
-    case = f"adam, {'paged, ' * paged}{len(shapes)} of {_name(torch.float32, *shapes[0])}"
+    case = f"adam, {'paged, ' * paged}{len(shapes)} of {case_name(torch.float32, *shapes[0])}"
     is_right = error(ours, theirs) < 2e-3 and errors["triton error"] < 0.05
     return {"case": case, "right": is_right, **errors} | timings(device, "adam", fast.step, plain.step)
 

@@ -70,7 +70,8 @@ class Encoder:
             found = self._completed(to_arrow(texts), *kernels.encode(to_arrow(texts)))
         except Unsupported:
             return None
-        agree = all(np.array_equal(*pair) for pair in zip(found, self._by_library(texts), strict=True))
+        expected = self._by_library(texts)
+        agree = np.array_equal(found.values, expected.values) and np.array_equal(found.offsets, expected.offsets)
         return kernels if agree else None
 
     def encode(self, texts: list[str] | pa.Array) -> Ids:

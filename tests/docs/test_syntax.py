@@ -14,6 +14,7 @@ from click.testing import CliRunner
 from torch.distributed import run as torchrun
 
 from curate_train.cli.commands import TRAINERS
+from curate_train.cli.compare import parse_compare
 from curate_train.cli.options import parse_options
 from docs import not_run, pages, stand_ins
 from docs.pages import EXTRAS
@@ -48,6 +49,8 @@ def test_python_examples_import_what_they_use_and_pass_arguments_that_exist(page
 def _check_ours(program, name, *arguments):
     if program == "curate-train" and name in TRAINERS:
         parse_options(name, TRAINERS[name], arguments)
+    elif (program, name) == ("curate-train", "compare"):
+        parse_compare("", arguments)
     elif not name.startswith("-"):
         command = PROGRAMS[program].commands[name]
         _, left_over, _ = command.make_parser(command.context_class(command)).parse_args(list(arguments))

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from curate.errors import install_hint as _install_hint
+
 if TYPE_CHECKING:
     from curate_train.adapters.adalora import AdaLoraConfig as AdaLoraConfig
     from curate_train.adapters.bottleneck import AdapterConfig as AdapterConfig
@@ -236,7 +238,7 @@ if not TYPE_CHECKING:
         except ModuleNotFoundError as error:
             if error.name not in ("torch", "transformers", "safetensors"):
                 raise
-            raise ModuleNotFoundError(f"Training needs {error.name}: pip install 'curate-llm[train]'") from error
+            raise ModuleNotFoundError(f"Training needs {error.name}. {_install_hint('train')}") from error
 
     def __dir__() -> list[str]:
         return __all__

@@ -10,7 +10,6 @@ import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
-from torch.nn.attention import varlen
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 
@@ -28,9 +27,11 @@ from curate_train import (
 )
 from curate_train.forward import attention
 from curate_train.forward.packed import PackedModel
+from curate_train.fused import flash
 from curate_train.fused.swap import fused_layers
 from curate_train.loop.recompute import recomputing
 from curate_train.models.tokenizer import tokenizer_of
+from plain_flash import plain_flash
 from tiny_llms import VOCAB, assert_identical, counting, gradients, llm, logits_alone, plain_loss, sft, trainable
 from transformers_names import CACHE, enable_checkpointing
 
@@ -146,17 +147,8 @@ def test_virtual_tokens_count_towards_a_change_of_rotary_frequencies(method):
 
 @BOTH
 def test_the_gpu_branch_with_a_plain_kernel(method, monkeypatch):
-    def plain(query, key, value, query_starts, key_starts, *_, scale, window_size):
-        outputs, parts = [], [(query, query_starts), (key, key_starts), (value, key_starts)]
-        for q, k, v in zip(*(part.split(starts.diff().tolist()) for part, starts in parts), strict=True):
-            behind = torch.arange(-len(q), 0)[:, None] - torch.arange(-len(k), 0)
-            scores = torch.einsum("qhd,khd->hqk", q, k).masked_fill((behind < 0) | (behind > window_size[0]), -1e9)
-            outputs.append(torch.einsum("hqk,khd->qhd", (scores * scale).softmax(-1), v))
-        return torch.cat(outputs)
-
-    monkeypatch.setattr(varlen, "varlen_attn", plain)
+    monkeypatch.setattr(flash, "attend", plain_flash)
     monkeypatch.setattr(attention, "_suits_flash", lambda *_: True)
-    monkeypatch.setattr(attention, "flash_groups_heads", lambda: False)
     model = adapted(method, "mistral")
     with PackedModel(model).active() as packed:
         assert packed.isolates

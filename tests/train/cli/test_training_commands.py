@@ -167,7 +167,7 @@ def test_without_torch_help_works_and_a_command_names_the_extra(arguments):
     script += "main(['--help'], standalone_mode=False); main()"
     done = subprocess.run([sys.executable, "-c", script, *arguments.split()], capture_output=True, text=True)
     assert {"chat", "demo", "dpo", "sft"} <= set(re.findall(r"^  ([a-z]+) ", done.stdout, re.MULTILINE))
-    assert done.stderr == "Error: Training needs torch: pip install 'curate-llm[train]'\n"
+    assert done.stderr == "Error: Training needs torch. In your clone of curate, run: pip install '.[train]'\n"
 
 
 @pytest.mark.slow

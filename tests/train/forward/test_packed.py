@@ -1,14 +1,12 @@
 """A flat row of sequences gives what the model's own forward pass gives for each of them alone."""
 
 import random
-from itertools import pairwise
 
 import pyarrow as pa
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.nn.attention import varlen
 from torch.testing import assert_close
 from transformers import AutoModelForSequenceClassification
 
@@ -16,8 +14,10 @@ from curate.errors import InputError, SettingError
 from curate_train.forward import attention
 from curate_train.forward.packed import PackedModel
 from curate_train.forward.sharing import MIN_SHARED, share_starts
+from curate_train.fused import flash
 from curate_train.fused.swap import fused_layers
 from curate_train.objectives.next_token import NextToken
+from plain_flash import plain_flash
 from tiny_llms import VOCAB, counting, gradients, llm, logits_alone, plain_loss, sft, trainable, with_lora
 from transformers_names import enable_checkpointing
 
@@ -219,27 +219,10 @@ def test_each_token_of_a_tree_sees_exactly_its_own_past(sequences):
     assert set(places.tolist()) == set(range(len(ids)))
 
 
-def plain_varlen(query, key, value, query_starts, key_starts, most_queries, most_keys, *, scale, window_size, **gqa):
-    """What FlashAttention documents: the window is aligned at each sequence's last key, and -1 is no limit."""
-    assert query_starts.dtype == key_starts.dtype == torch.int32
-    assert (most_queries, most_keys) == (query_starts.diff().max(), key_starts.diff().max())
-    assert (len(query), len(key)) == (query_starts[-1], key_starts[-1])
-    if gqa.get("enable_gqa"):
-        key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value))
-    outputs, (left, right) = [], (torch.inf if side < 0 else side for side in window_size)
-    for (a, b), (c, d) in zip(pairwise(query_starts.tolist()), pairwise(key_starts.tolist()), strict=True):
-        behind = torch.arange(a - b, 0)[:, None] - torch.arange(c - d, 0)
-        scores = torch.einsum("qhd,khd->hqk", query[a:b], key[c:d]) * scale
-        odds = scores.masked_fill((behind > left) | (-behind > right), -torch.inf).softmax(-1)
-        outputs.append(torch.einsum("hqk,khd->qhd", odds, value[c:d]))
-    return torch.cat(outputs)
-
-
-@pytest.mark.parametrize(("kind", "groups_heads"), [("llama", True), ("gemma3_text", False)])
-def test_the_gpu_branch_with_a_plain_kernel(kind, groups_heads, monkeypatch):
-    monkeypatch.setattr(varlen, "varlen_attn", plain_varlen)
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
+def test_the_gpu_branch_with_a_plain_kernel(kind, monkeypatch):
+    monkeypatch.setattr(flash, "attend", plain_flash)
     monkeypatch.setattr(attention, "_suits_flash", lambda *_: True)
-    monkeypatch.setattr(attention, "flash_groups_heads", lambda: groups_heads)
     monkeypatch.setattr(attention, "_run_by_run", None)
     assert_equal_in_one_row(llm(kind))
 

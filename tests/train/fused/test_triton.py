@@ -179,7 +179,7 @@ def test_qlora_learns_the_same_through_the_kernels():
 
     with interpreted() as launched:
         ours = losses()
-    assert set(launched) == {"_scan", "_decode"} and ours[-1] < ours[0]
+    assert set(launched) >= {"_scan", "_decode", "_norm", "_rotate"} and ours[-1] < ours[0]
     assert ours == pytest.approx(losses(), abs=1e-4)
 
 
@@ -217,7 +217,8 @@ def test_nf4_compiles_for_an_h100(dtype, double_quant):
 
 
 @pytest.mark.parametrize(
-    ("text", "expected"), [("", []), ("none", []), ("all", ["adam", "head", "nf4"]), ("nf4, head", ["head", "nf4"])]
+    ("text", "expected"),
+    [("", []), ("none", []), ("all", [*switch.KERNELS]), ("nf4, head", ["head", "nf4"])],
 )
 def test_only_what_is_asked_for_is_used(text, expected, monkeypatch):
     monkeypatch.setenv("CURATE_TRITON", text)
@@ -232,7 +233,9 @@ def test_only_what_is_asked_for_is_used(text, expected, monkeypatch):
         assert not switch.uses_triton("head", torch.ones(1), other)
 
 
-@pytest.mark.parametrize(("text", "message"), [("1", "some of adam,head,nf4"), ("nf4,adam", "pip install triton")])
+@pytest.mark.parametrize(
+    ("text", "message"), [("1", "some of adam,head"), ("nf4,adam", "pip install triton")]
+)
 def test_a_request_that_cannot_be_met_is_refused(text, message, monkeypatch):
     monkeypatch.setenv("CURATE_TRITON", text)
     monkeypatch.setitem(sys.modules, "triton", None)

@@ -140,10 +140,3 @@ def test_a_write_to_the_weight_is_refused_and_not_lost(write):
     with pytest.raises(CurateError, match="cannot be changed"):
         exec(write, {"w": quantized(nn.Linear(8, 8)).weight, "nn": nn})
 
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", FORMATS)
-def test_a_gpu_gives_the_values_of_a_cpu(dtype):
-    weight = normal(200, 100).to(dtype)
-    on_cpu, on_gpu = (nf4.dequantize(nf4.quantize(weight.to(device)), dtype) for device in ("cpu", "cuda"))
-    torch.testing.assert_close(on_gpu.cpu(), on_cpu)

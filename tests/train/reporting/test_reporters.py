@@ -80,7 +80,7 @@ def test_nothing_is_shown_or_written_unless_asked_for(train, tmp_path, monkeypat
 
 def test_a_missing_tensorboard_is_an_error_before_the_first_step(train, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard.compat.proto", None)
-    with pytest.raises(CurateError, match=r"pip install 'curate-llm\[tensorboard\]'"):
+    with pytest.raises(CurateError, match=r"pip install '\.\[tensorboard\]'"):
         train(tensorboard=True)
     assert not list(tmp_path.iterdir())
 

@@ -9,7 +9,7 @@ import click
 
 from curate import __version__
 from curate.cli.terminal import printable
-from curate.errors import CurateError
+from curate.errors import CurateError, install_hint
 from curate_train.cli.commands import TRAINERS, chat, compare, demo, trainer_command
 from curate_train.cli.generate import generate
 from curate_train.cli.plan import plan
@@ -39,7 +39,7 @@ class _Commands(click.Group):
             cause = error.__cause__ if isinstance(error.__cause__, ModuleNotFoundError) else error
             if (name := (cause.name or "").partition(".")[0]) not in _OF_THE_EXTRA:
                 raise
-            raise click.ClickException(f"Training needs {name}: pip install 'curate-llm[train]'") from error
+            raise click.ClickException(f"Training needs {name}. {install_hint('train')}") from error
         finally:
             log.removeHandler(handler)
 

@@ -4,7 +4,6 @@ The layout reaches each layer in the place of the mask, so it survives models th
 recomputation. Any other call to the model, such as `generate`, gets transformers' own attention.
 """
 
-import inspect
 import sys
 from collections.abc import Callable, Collection, Container, Iterator
 from contextlib import contextmanager
@@ -20,6 +19,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from curate_train.forward.layout import Layout
+from curate_train.fused import flash
 from curate_train.fused.runs import Schedule, attend_runs
 from curate_train.fused.threads import suits_kernels
 
@@ -118,11 +118,7 @@ class Sight:
         )
         if layout.reaches == layout.lengths:
             return queries, keys, None
-        return (
-            queries,
-            keys,
-            torch.cat([layout.seen_keys(run) for run in range(len(layout.lengths))]).to(self.device),
-        )
+        return queries, keys, layout.seen_keys().to(self.device)
 
 
 class Unseen:
@@ -213,31 +209,15 @@ def _suits_flash(query: Tensor, value: Tensor) -> bool:
     return fits and torch.cuda.get_device_capability(query.device) >= (8, 0)
 
 
-@cache
-def flash_groups_heads() -> bool:
-    from torch.nn.attention import varlen
-
-    return "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
-
-
 def _flash(query: Tensor, key: Tensor, value: Tensor, sight: Sight, scale: float) -> Tensor:
     """One launch for all runs. Its causal mask is aligned at the last key, which is what a run with a parent needs."""
-    from torch.nn.attention import varlen
-
     layout = sight.visit.layout
     query_starts, key_starts, shared = sight.bounds
-    q, k, v = (part[0].transpose(0, 1) for part in (query, key, value))
+    q, k, v = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
     if shared is not None:
-        k, v = k[shared], v[shared]
-    options: dict[str, Any] = {"scale": scale, "window_size": (sight.window - 1 if sight.window else -1, 0)}
-    if flash_groups_heads():
-        options["enable_gqa"] = q.shape[1] != k.shape[1]
-    else:
-        k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for part in (k, v))
+        k, v = flash.repeated(k, v, shared)
     longest = max(layout.lengths), max(layout.reaches)
-    output = varlen.varlen_attn(q, k, v, query_starts, key_starts, *longest, **options)
-    assert isinstance(output, Tensor)
-    return output[None]
+    return flash.attend(q, k, v, query_starts, key_starts, *longest, scale, sight.window)[None]
 
 
 @cache

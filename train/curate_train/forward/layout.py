@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -52,8 +53,10 @@ class Layout:
         spans = [(self.prefix + self.starts[link], self.lengths[link]) for link in self.chains[run]]
         return [(0, self.prefix), *spans] if self.prefix else spans
 
-    def seen_keys(self, run: int) -> Tensor:
-        return torch.cat([torch.arange(start, start + length) for start, length in self.key_spans(run)])
+    def seen_keys(self) -> Tensor:
+        """Those of each run in turn."""
+        starts, lengths = np.array([span for run in range(len(self.lengths)) for span in self.key_spans(run)]).T
+        return torch.from_numpy(np.arange(lengths.sum()) + np.repeat(starts + lengths - lengths.cumsum(), lengths))
 
     def positions(self) -> Tensor:
         shifts = torch.tensor([reach - end for reach, end in zip(self.reaches, self.starts[1:], strict=True)])

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from curate_train.fused.remake import remakeable
+from curate_train.fused.switch import gpu_layers, uses_triton
 from curate_train.fused.threads import HAS_NUMBA, over_rows, suits_kernels
 
 if HAS_NUMBA:
@@ -20,7 +21,14 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return remakeable(_SwiGlu.apply(gate, up), _product, gate, up)  # type: ignore[no-untyped-call]
 
 
+def _suits_triton(gate: Tensor, up: Tensor) -> bool:
+    return uses_triton("layers", gate, up) and gate.shape == up.shape and gate.dtype == up.dtype
+
+
 def _product(gate: Tensor, up: Tensor) -> Tensor:
+    if _suits_triton(gate, up):
+        product: Tensor = gpu_layers().swiglu(gate.contiguous(), up.contiguous())
+        return product
     if not suits_kernels(gate.shape[-1], gate, up):
         return silu(gate) * up
     y = gate.new_empty(gate.shape)
@@ -37,6 +45,9 @@ class _SwiGlu(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
+        if _suits_triton(gate, up):
+            of_gate, of_up = gpu_layers().swiglu_backward(gate.contiguous(), up.contiguous(), upstream.contiguous())
+            return of_gate, of_up
         if not suits_kernels(gate.shape[-1], gate, up, upstream):
             return torch.ops.aten.silu_backward(upstream * up, gate.to(upstream.dtype)), silu(gate) * upstream
         of_gate, of_up = gate.new_empty(gate.shape), gate.new_empty(gate.shape)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from curate_train.fused.remake import remakeable
+from curate_train.fused.switch import gpu_layers, uses_triton
 from curate_train.fused.threads import HAS_NUMBA, over_rows, suits_kernels
 
 if HAS_NUMBA:
@@ -26,7 +27,14 @@ def _again(epsilon: float, x: Tensor, weight: Tensor) -> Tensor:
     return _normalise(x, weight, epsilon)[0]
 
 
+def _suits_triton(x: Tensor, weight: Tensor) -> bool:
+    return uses_triton("layers", x, weight) and x.shape[-1] == weight.numel() <= gpu_layers().WIDEST_NORM
+
+
 def _normalise(x: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    if _suits_triton(x, weight):
+        y, inverses = gpu_layers().rms_norm(x.contiguous(), weight.contiguous(), epsilon)
+        return y, inverses
     if suits_kernels(len(weight), x):
         y, inverses = x.new_empty(x.shape), x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
         over_rows(layers.rms_norm, x, x, weight.float(), epsilon, y, inverses)
@@ -46,6 +54,9 @@ class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, inverses = ctx.saved_tensors
+        if _suits_triton(x, weight):
+            parts = (each.contiguous() for each in (x, weight, inverses, upstream))
+            return *gpu_layers().rms_norm_backward(*parts, ctx.needs_input_grad[1]), None
         of_weight = (x * inverses).mul_(upstream).flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
         if suits_kernels(len(weight), x, upstream):
             of_x = x.new_empty(x.shape)

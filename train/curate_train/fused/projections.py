@@ -1,6 +1,7 @@
 """Frozen linear layers with low-rank additions, computed together when they share an input.
 
 The backward pass keeps only the input (or what remakes it) and its low-rank image, and adds its products in place.
+The products also apply the scale, as on a GPU each further operation is a launch to wait for.
 """
 
 from collections.abc import Callable, Sequence
@@ -37,13 +38,16 @@ class _Project(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, recipe: Recipe, projections: Sequence[Projection], *factors: Tensor
     ) -> tuple[Tensor, ...]:
-        downs = torch.cat(factors[::2]).to(x.dtype)
-        ups = [(up * projection.scale).to(x.dtype) for projection, up in zip(projections, factors[1::2], strict=True)]
+        downs = (torch.cat(factors[::2]) if len(projections) > 1 else factors[0]).to(x.dtype)
+        ups = [up.to(x.dtype) for up in factors[1::2]]
         images = linear(x, downs)
         outputs = []
         for projection, up, image in zip(projections, ups, images.split([up.shape[1] for up in ups], 1), strict=True):
-            bias = None if projection.bias is None else projection.bias.to(x.dtype)
-            outputs.append(linear(image, up, bias).addmm_(x, projection.weight().to(x.dtype).T))
+            weight, bias, scale = projection.weight().to(x.dtype).T, projection.bias, projection.scale
+            if bias is None:
+                outputs.append(linear(image, up).addmm_(x, weight, beta=scale))
+            else:
+                outputs.append(torch.addmm(bias.to(x.dtype), image, up.T, alpha=scale).addmm_(x, weight))
         ctx.frozen = [(projection.weight, projection.scale) for projection in projections]
         ctx.remake, kept = recipe
         ctx.save_for_backward(images, downs, *ups, *kept)
@@ -55,13 +59,14 @@ class _Project(torch.autograd.Function):
         ups, kept = rest[: len(upstreams)], rest[len(upstreams) :]
         x = ctx.remake(*kept).to(downs.dtype).reshape(len(images), downs.shape[1])
         ranks = [up.shape[1] for up in ups]
-        of_images = torch.cat([upstream @ up for upstream, up in zip(upstreams, ups, strict=True)], 1)
-        of_downs = (of_images.T @ x).float().split(ranks)
-        of_factors = []
-        for (_, scale), upstream, image, of_down in zip(
-            ctx.frozen, upstreams, images.split(ranks, 1), of_downs, strict=True
+        of_images, of_ups = torch.empty_like(images), []
+        for (_, scale), upstream, up, image, of_image in zip(
+            ctx.frozen, upstreams, ups, images.split(ranks, 1), of_images.split(ranks, 1), strict=True
         ):
-            of_factors += [of_down, (image.T @ upstream).float().mul_(scale).T]
+            of_image.addmm_(upstream, up, beta=0, alpha=scale)
+            of_ups.append(up.new_empty(up.shape).addmm_(upstream.T, image, beta=0, alpha=scale).float())
+        of_downs = (of_images.T @ x).float().split(ranks)
+        of_factors = [each for pair in zip(of_downs, of_ups, strict=True) for each in pair]
         of_x = None
         if ctx.needs_input_grad[0]:
             of_x = of_images @ downs

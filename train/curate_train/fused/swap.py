@@ -89,7 +89,7 @@ def _attention_for(module: Any, known: dict[type, Any]) -> nn.Module | None:
         forward = forward.__wrapped__
     if _ROTARY not in forward.__code__.co_names or _ROTARY not in forward.__globals__:
         return None
-    if (weight := next(module.parameters(), None)) is None or not weight.is_cpu:
+    if (weight := next(module.parameters(), None)) is None or weight.is_meta:
         return None
     if type(module) not in known:
         known[type(module)] = _with_our_rotary(forward, weight)

@@ -1,8 +1,10 @@
 """Which Triton kernels are in use. The choice is in the environment, which every rank and thread shares."""
 
+import logging
 import os
 from functools import cache
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,31 +12,52 @@ from torch import Tensor, nn
 from curate.errors import SettingError
 
 VARIABLE = "CURATE_TRITON"
-KERNELS = ("adam", "head", "nf4")
-# A kernel joins these once benchmarks/gpu has found it right and faster on a GPU.
-DEFAULT: frozenset[str] = frozenset()
+KERNELS = ("adam", "head", "layers", "nf4")
 
 
 def uses_triton(kernel: str, *tensors: Tensor) -> bool:
-    """Whether `kernel` is asked for, and these are plain tensors on one GPU. torch.compile writes its own kernels."""
-    if torch.compiler.is_compiling() or kernel not in asked_for():
+    """Whether `kernel` is on, and these are plain tensors on one GPU. torch.compile writes its own kernels."""
+    if torch.compiler.is_compiling():
         return False
-    device = tensors[0].device
-    return _can_launch(device) and all(
+    device, chosen = tensors[0].device, _parse(os.environ.get(VARIABLE, ""))
+    is_on = _is_default(device) if chosen is None else kernel in chosen and _can_launch(device)
+    return is_on and all(
         type(tensor) in (Tensor, nn.Parameter) and tensor.device == device and tensor.dtype != torch.float64
         for tensor in tensors
     )
 
 
-def asked_for() -> frozenset[str]:
-    return _parse(os.environ.get(VARIABLE, ""))
+@cache
+def gpu_layers() -> Any:
+    from curate_kernels.gpu import layers
+
+    return layers
 
 
 @cache
-def _parse(text: str) -> frozenset[str]:
+def _is_default(device: torch.device) -> bool:
+    """Triton builds its launchers with a C compiler, which many images lack, so one kernel is tried first."""
+    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return False
+    try:
+        gpu_layers().swiglu(*torch.ones(2, 16, device=device))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        logging.getLogger("curate").warning(
+            f"Triton cannot run here ({cause:.200}), so the GPU trains in slower, plain torch. It needs a C compiler "
+            f"and Python's headers. {VARIABLE}=none silences this."
+        )
+        return False
+    return True
+
+
+@cache
+def _parse(text: str) -> frozenset[str] | None:
     names = frozenset(text.replace(",", " ").split())
     if not names:
-        return DEFAULT if DEFAULT and find_spec("triton") else frozenset()
+        return None
     if names == {"none"}:
         return frozenset()
     if names != {"all"} and not names.issubset(KERNELS):

@@ -7,7 +7,7 @@ from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 from transformers.utils.hub import cached_file
 
-from curate.errors import CurateError, InputError
+from curate.errors import CurateError, InputError, install_hint
 from curate_train.models.parts import transformer_of
 from curate_train.models.tokenizer import source_of
 
@@ -23,7 +23,7 @@ def reads_images(config: Any) -> bool:
 
 def require_pillow() -> None:
     if find_spec("PIL") is None:
-        raise CurateError("Vision-language models need Pillow: pip install 'curate-llm[vision]'")
+        raise CurateError(f"Vision-language models need Pillow. {install_hint('vision')}")
 
 
 def load_processor(source: str, revision: str | None = None) -> Any:

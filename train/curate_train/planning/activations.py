@@ -4,7 +4,6 @@ Each term is a tensor that forward/, fused/ or transformers saves. The tests cou
 """
 
 from curate_kernels.cpu.attention import BLOCK
-from curate_train.forward.attention import flash_groups_heads
 from curate_train.losses.logprobs import CPU_TILE, GPU_TILE
 from curate_train.planning.anatomy import Anatomy, Attention, Block, FeedForward, Norm
 from curate_train.planning.workload import Strategy, Workload
@@ -76,10 +75,10 @@ class Activations:
                 each += self._feed(feed) + self._input(feed.readers, False) + self._model.hidden * self._narrow
             else:
                 each += self._feed(feed) + self._input(feed.readers, is_remade)
-        if not self._trains:  # The low-rank images, and copies of the factors.
-            return self.tokens * each + self._work.rank * self._narrow * (
-                self.tokens * block.linears + block.adapter_width
-            )
+        if not self._trains:  # The low-rank images, and copies of the factors: in FP32 only of those that are joined.
+            readers = [part.readers for part in (block.attention, *block.feeds) if part and part.readers > 1]
+            copied = block.adapter_width if self._narrow < 4 else self._model.hidden * sum(readers)
+            return self.tokens * each + self._work.rank * self._narrow * (self.tokens * block.linears + copied)
         # Autocast's copy of each weight lasts until its backward pass. FSDP gathers them narrow, and frees them.
         is_cast = self._narrow < 4 and not self._in_fp8 and self._strategy.distribution != "fsdp"
         return self.tokens * each + is_cast * self._narrow * block.linear_size / self._cuts
@@ -114,7 +113,7 @@ class Activations:
         if attention.has_dropout or (work.precision == "fp16" if work.on_cpu else narrow == 4):
             return own + queries * narrow  # One sequence at a time, and their outputs are joined in a copy.
         if not work.on_cpu:
-            return own + (0 if flash_groups_heads() else 2 * (queries - keys) * narrow)
+            return own
         width = attention.queries // attention.heads
         filler = -width % BLOCK / width
         return own + ((2 * queries + 2 * keys) * filler + queries) * narrow if filler else own

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from curate.errors import CurateError
+from curate.errors import CurateError, install_hint
 
 # Divides the width of nearly every model, which 128 does not.
 GROUP = 32
@@ -31,7 +31,7 @@ def require_torchao() -> Any:
     try:
         from torchao import quantization
     except ImportError as error:
-        raise CurateError("Rounding to int8 or int4 needs torchao: pip install 'curate-llm[quantize]'") from error
+        raise CurateError(f"Rounding to int8 or int4 needs torchao. {install_hint('quantize')}") from error
     return quantization
 
 

@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from curate.errors import CurateError
+from curate.errors import CurateError, install_hint
 from curate_train.loop.callbacks import Callback, Record, TrainingRun
 from curate_train.reporting.records import finite_numbers, so_far
 
@@ -16,7 +16,7 @@ class TensorBoardEvents(Callback):
             from tensorboard.compat.proto import event_pb2
             from tensorboard.summary.writer.event_file_writer import EventFileWriter
         except ImportError as error:
-            raise CurateError("tensorboard=True needs TensorBoard: pip install 'curate-llm[tensorboard]'") from error
+            raise CurateError(f"tensorboard=True needs TensorBoard. {install_hint('tensorboard')}") from error
         self._folder, self._messages, self._writer_type = folder, event_pb2, EventFileWriter
 
     def on_train_begin(self, run: TrainingRun) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from curate.errors import CurateError, SettingError
+from curate.errors import CurateError, SettingError, install_hint
 from curate_train.loop.callbacks import Callback, Record, TrainingRun
 from curate_train.reporting.records import finite_numbers
 
@@ -56,7 +56,7 @@ def draw_curves(history: Sequence[Record], evaluations: Sequence[Record]) -> "Fi
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
-        raise CurateError("Plots need matplotlib: pip install 'curate-llm[train]'") from error
+        raise CurateError(f"Plots need matplotlib. {install_hint('train')}") from error
 
     trained = {name: series for name, series in _series(history).items() if not name.startswith("eval_")}
     held_out = {name.removeprefix("eval_"): series for name, series in _series(evaluations).items()}
