@@ -66,7 +66,7 @@ def head_speed(device: str) -> Iterator[Row]:
 def head_offsets(device: str) -> Iterator[Row]:
     needs_memory(device, 20)
     sizes = (2, 8, 48) if device == "cpu" else (16_384, 64, 140_000)
-    with patch.object(fused, "_TILE_LOGITS", 1 << 33):
+    with patch.object(fused, "TILE_LOGITS", 1 << 33):
         for trains in (False, True):
             yield _head_case(device, formats(device)[0], sizes, trains, timed=False)
 

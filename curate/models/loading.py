@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from curate.errors import CurateError, InputError, SettingError, install_hint
+from curate.models.attention import varying_lengths
 from curate.settings import check_choice, check_number, refuse
 from curate.tokens.files import ModelFiles
 
@@ -165,7 +166,7 @@ class Model:
         """Around any use of the network."""
         torch = need("torch")
         try:
-            with _busy, torch.inference_mode():
+            with _busy, torch.inference_mode(), varying_lengths():
                 yield
         except torch.OutOfMemoryError as error:
             raise CurateError(

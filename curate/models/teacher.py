@@ -46,7 +46,7 @@ class LocalTeacher:
     @cached_property
     def _template(self) -> ChatTemplate:
         if self._given_template is not None:
-            return self._given_template.with_tokens(self._tokenizer.tokens)
+            return self._given_template._with_tokens(self._tokenizer.tokens)
         if not self._tokenizer.chat_template:
             raise SettingError(
                 f"Generate: {self._model.name} has no chat template. Choose an instruction-tuned model, or pass "

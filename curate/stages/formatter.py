@@ -111,9 +111,9 @@ def _rendered(batch: pa.RecordBatch, template: ChatTemplate, ledger: Ledger) -> 
     for place, row in enumerate(to_rows(batch.select([n for n in ("messages", "tools") if n in batch.schema.names]))):
         with drops.catching(place):
             messages, tools = row.get("messages"), row.get("tools")
-            texts[place] = text = template.renderer(messages, tools) if messages else None
+            texts[place] = text = template._renderer(messages, tools) if messages else None
             if messages and text is not None:
-                ledger.count(TOOLS_LEFT_OUT, template.renderer.ignores(tools, messages, text))
+                ledger.count(TOOLS_LEFT_OUT, template._renderer.ignores(tools, messages, text))
     drops.record(ledger)
     field = pa.field("text", pa.string(), metadata=RENDERED)
     return with_column(take(batch, list(texts)), field, pa.array(list(texts.values()), pa.string()))

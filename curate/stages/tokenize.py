@@ -78,7 +78,7 @@ class Tokenize(Stage):
     def _template(self) -> ChatTemplate | None:
         tokens, own = self._tokenizer.tokens, self._tokenizer.chat_template
         if isinstance(self.chat_template, ChatTemplate):
-            return self.chat_template.with_tokens(tokens)
+            return self.chat_template._with_tokens(tokens)
         return ChatTemplate(own, tokens=tokens) if own else None
 
     @cached_property

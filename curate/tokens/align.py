@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from curate.buffers import string_parts, to_arrow
 from curate.tokens.encoder import Encoder, Ids
-from curate_kernels.cpu.spelling import token_starts
 
 Span = tuple[int, int]
 
@@ -24,6 +23,8 @@ def spans_by_spelling(
     encoder: Encoder, texts: pa.Array, ids: Ids, spans: NDArray[np.int64]
 ) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
     """For each span of bytes in all the texts, the tokens that hold any of it; and the rows for which that is sure."""
+    from curate_kernels.cpu.spelling import token_starts  # Late, as training imports this module and needs no Numba.
+
     starts, fits = token_starts(*string_parts(texts), *ids, *string_parts(encoder.spellings), encoder.is_added)
     found = starts.searchsorted(spans)
     found[:, 0] -= starts[found[:, 0]] > spans[:, 0]

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,12 +11,14 @@ from numpy.typing import NDArray
 from curate.chat.messages import Message, Unusable
 from curate.errors import SettingError
 from curate.tokens.align import Span, token_spans
-from curate.tokens.chat_columns import ChatColumns
 from curate.tokens.quoting import NONCE, any_of
 from curate.tokens.renderer import Tools
 from curate.tokens.template import ChatTemplate
 from curate.tokens.tokenizer import Tokenizer
 from curate.tokens.turns import TurnFinder
+
+if TYPE_CHECKING:
+    from curate.tokens.chat_columns import ChatColumns
 
 # The assistant writes these itself, and templates look for them in its messages.
 _REASONING_TAGS = frozenset({"<think>", "</think>", "[THINK]", "[/THINK]"})
@@ -36,12 +39,20 @@ class Encoded(NamedTuple):
 
 class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
-        self._tokenizer, self._renderer = tokenizer, template.renderer
+        self._tokenizer, self._template, self._renderer = tokenizer, template, template._renderer
         self._finder = TurnFinder(self._renderer)
         self._controls = sorted(tokenizer.special | self._delimiters())
         self._numbers = {token: number for number, token in enumerate(self._controls)}
         self._control = re.compile(any_of(self._controls))
-        self.columns = ChatColumns(tokenizer.encoder, self._renderer, self._controls)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ChatEncoder, (self._tokenizer, self._template)
+
+    @cached_property
+    def columns(self) -> "ChatColumns":
+        from curate.tokens.chat_columns import ChatColumns  # It needs Numba, and training does not.
+
+        return ChatColumns(self._tokenizer.encoder, self._renderer, self._controls)
 
     def _delimiters(self) -> set[str]:
         """Added tokens that mark turns. Some tokenizers, such as DeepSeek's, do not call them special."""

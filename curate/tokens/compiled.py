@@ -12,14 +12,12 @@ from numpy.typing import NDArray
 
 from curate.buffers import string_parts, to_arrow, to_numpy
 from curate.tokens.automaton import Unsupported
+from curate.tokens.byte_names import BYTE_ALPHABET, BYTE_TOKENS
 from curate.tokens.scheme import BAR, Scheme, scheme_of
 from curate.tokens.splitter import Splitter
 from curate_kernels.cpu.byte_pairs import AS_BYTES, BytePairs, Memory
 from curate_kernels.cpu.pieces import NO_ID, WholeTokens, uncut
 
-# Byte-level vocabularies write the bytes that do not print as the characters from U+0100 on.
-BYTE_ALPHABET = {256 + place: byte for place, byte in enumerate([*range(33), *range(127, 161), 173])}
-BYTE_TOKENS = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
 _LETTERS = [chr({byte: point for point, byte in BYTE_ALPHABET.items()}.get(byte, byte)) for byte in range(256)]
 
 

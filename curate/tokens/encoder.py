@@ -4,8 +4,9 @@ import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from importlib.util import find_spec
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +16,10 @@ from curate.buffers import offsets_of, runs, strings, to_arrow, to_numpy
 from curate.errors import InputError
 from curate.io.origins import grouped
 from curate.tokens.automaton import Unsupported
-from curate.tokens.compiled import BYTE_ALPHABET, BYTE_TOKENS, CompiledEncoder
+from curate.tokens.byte_names import BYTE_ALPHABET, BYTE_TOKENS
+
+if TYPE_CHECKING:
+    from curate.tokens.compiled import CompiledEncoder
 
 # Before 1.0, the library holds over 100 bytes for each token that it is given at once, and more for each text.
 _RUN_CHARACTERS = 1 << 18
@@ -59,10 +63,12 @@ class Encoder:
             raise InputError(f"{name}: tokenizers {tokenizers.__version__} cannot load it: {error}") from error
 
     @cached_property
-    def _kernels(self) -> CompiledEncoder | None:
+    def _kernels(self) -> "CompiledEncoder | None":
         """For the library before 1.0, which is slow. They are used only if they agree with it on a trial."""
-        if self._is_fast:
+        if self._is_fast or find_spec("numba") is None:
             return None
+        from curate.tokens.compiled import CompiledEncoder
+
         added = [token["content"] for token in self.spec["added_tokens"][-2:]]
         texts = [*_TRIAL, *(f"{token}{text}{token}{text}" for token in added for text in _TRIAL)]
         try:

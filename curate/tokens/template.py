@@ -94,21 +94,21 @@ class ChatTemplate:
         try:
             turns = read_messages(list(messages), [])
             link_calls(turns)
-            text = self.renderer(turns, read_tools(tools), add_generation_prompt)
-            if self.renderer.ignores(tools, turns, text, add_generation_prompt):
+            text = self._renderer(turns, read_tools(tools), add_generation_prompt)
+            if self._renderer.ignores(tools, turns, text, add_generation_prompt):
                 raise Unusable("template_refused", "the template leaves tool definitions out")
             return text
         except Unusable as error:
             raise CurateError(f"Cannot render this conversation: {error}") from error
 
     @cached_property
-    def renderer(self) -> "Renderer":
+    def _renderer(self) -> "Renderer":
         from curate.tokens.renderer import Renderer
 
         clock = {"strftime_now": self.date.strftime} if self.date else {}
         return Renderer(self.source, {**clock, **self.tokens, **self.variables})
 
-    def with_tokens(self, tokens: Mapping[str, str]) -> "ChatTemplate":
+    def _with_tokens(self, tokens: Mapping[str, str]) -> "ChatTemplate":
         return replace(self, tokens=dict(tokens))
 
     def facts(self) -> dict[str, Any]:

@@ -5,6 +5,7 @@ template may print a content, trim it, or look for some words in it: the result 
 not blank and lacks those words. If it does anything else with one, nothing is concluded.
 """
 
+import datetime
 import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -68,7 +69,7 @@ def _depends(value: Any) -> bool:
         return _MARK.search(value) is not None
     if isinstance(value, list | tuple | dict):
         return any(map(_depends, [*value, *value.values()] if isinstance(value, dict) else value))
-    return not isinstance(value, int | float | range | Undefined | None)
+    return not isinstance(value, int | float | range | datetime.date | Undefined | None)
 
 
 def _is_mark(value: Any) -> bool:

@@ -9,6 +9,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, trainers
@@ -200,5 +201,5 @@ def test_real_tokenizers_on_web_pages_and_hundreds_of_languages(data, hub_model,
             archive.extractfile(each).read().decode(errors="replace")[-3000:] for each in archive if each.isfile()
         ]
     ours = load_tokenizer(hub_model(name)).encoder
-    assert_same(ours, Tokenizer.from_pretrained(name), texts)
+    assert_same(ours, transformers.AutoTokenizer.from_pretrained(name).backend_tokenizer, texts)
     assert len(left_to_the_library(ours, texts)) < 0.01 * len(texts)

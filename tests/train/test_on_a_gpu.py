@@ -16,7 +16,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_reports")]
 LINEAR = {"target_modules": "all-linear"}
 ADAPTERS = {
     **dict.fromkeys(["Lora", "QLora", "LoftQ", "Dora", "DyLora", "Loha", "Lokr", "Vera"], LINEAR),
-    "AdaLora": LINEAR | {"total_steps": 2},
+    # With nothing to prune, since rounding could decide which of two ranks goes.
+    "AdaLora": LINEAR | {"total_steps": 2, "init_r": 8, "target_r": 8},
     **{name: {} for name in ("IA3", "Adapter", "PromptTuning", "PrefixTuning")},
 }
 

@@ -24,7 +24,7 @@ from without_gpu import compiled_for_sm90, interpreted, interpreter
 def small_tiles():
     """So that a few rows and columns cross every kind of edge."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fused, "_TILE_LOGITS", 16 * 48)
+        patch.setattr(fused, "TILE_LOGITS", 16 * 48)
         patch.setattr(fused, "_BACKWARD_ROWS", 16)
         yield
 
@@ -190,7 +190,7 @@ FORMATS = [torch.bfloat16, pytest.param(torch.float16, marks=_SLOW), pytest.para
 @pytest.mark.parametrize("dtype", FORMATS)
 @pytest.mark.parametrize(("trains", "vocab", "softcap"), [(False, 50_257, 30), (True, 128_256, None)])
 def test_the_head_compiles_for_an_h100(dtype, trains, vocab, softcap, monkeypatch):
-    monkeypatch.setattr(fused, "_TILE_LOGITS", 1 << 28)
+    monkeypatch.setattr(fused, "TILE_LOGITS", 1 << 28)
     hidden = torch.empty(5, 64, dtype=dtype, device="meta", requires_grad=True)
     head = Head(torch.empty(vocab, 64, device="meta", requires_grad=trains), softcap=softcap)
     targets = torch.empty(5, dtype=torch.int64, device="meta")
@@ -233,9 +233,7 @@ def test_only_what_is_asked_for_is_used(text, expected, monkeypatch):
         assert not switch.uses_triton("head", torch.ones(1), other)
 
 
-@pytest.mark.parametrize(
-    ("text", "message"), [("1", "some of adam,head"), ("nf4,adam", "pip install triton")]
-)
+@pytest.mark.parametrize(("text", "message"), [("1", "some of adam,head"), ("nf4,adam", "pip install triton")])
 def test_a_request_that_cannot_be_met_is_refused(text, message, monkeypatch):
     monkeypatch.setenv("CURATE_TRITON", text)
     monkeypatch.setitem(sys.modules, "triton", None)

@@ -139,4 +139,3 @@ def test_the_compute_dtype_holds_with_and_without_autocast():
 def test_a_write_to_the_weight_is_refused_and_not_lost(write):
     with pytest.raises(CurateError, match="cannot be changed"):
         exec(write, {"w": quantized(nn.Linear(8, 8)).weight, "nn": nn})
-

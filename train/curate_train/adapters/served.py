@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from curate.errors import InputError, SettingError
+from curate.models.attention import varying_lengths
 from curate_train.adapters import base_check
 from curate_train.adapters.config import PeftConfig
 from curate_train.adapters.fitting import fit
@@ -62,6 +63,7 @@ class ServedModel(nn.Module):
         """`adapter_names` is one name for all rows, or a list with one for each. None is the base model."""
         return Request(self.wrapped, self._paths, adapter_names, self._choice).call(*arguments, **keywords)
 
+    @varying_lengths()
     def generate(self, *arguments: Any, adapter_names: Names = None, **keywords: Any) -> Any:
         """The model's `generate`, with `adapter_names` as in a call."""
         return Request(self.wrapped, self._paths, adapter_names, self._choice).generate(*arguments, **keywords)

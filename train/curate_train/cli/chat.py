@@ -16,6 +16,7 @@ from transformers import TextStreamer
 from curate.chat.messages import Unusable, read_messages
 from curate.cli.terminal import printable
 from curate.errors import InputError, SettingError
+from curate.models.attention import varying_lengths
 from curate.settings import check_number, refuse
 from curate.tokens import load_tokenizer
 from curate.tokens.chat_encoder import ChatEncoder
@@ -92,6 +93,7 @@ class Conversation:
         system = self._settings.system
         self._messages = [] if system is None else [{"role": "system", "content": system}]
 
+    @varying_lengths()
     def answer(self, text: str) -> None:
         """Print the reply. A turn that fails or is broken off is not remembered."""
         messages, settings = [*self._messages, {"role": "user", "content": text}], self._settings

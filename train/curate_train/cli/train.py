@@ -27,7 +27,7 @@ from curate_train.cli.general import check_exists, describe_mix
 from curate_train.cli.launch import joined
 from curate_train.cli.options import Job, Options, parse_options
 from curate_train.loop import ranks
-from curate_train.loop.callbacks import Callback, Record, TrainingRun
+from curate_train.loop.callbacks import Bystander, Record, TrainingRun
 from curate_train.loop.checkpoints import CheckpointManager
 from curate_train.models.loading import load_model, save_model
 from curate_train.models.parts import is_classifier
@@ -162,7 +162,7 @@ def show_summary(run: TrainingRun, out: Path) -> None:
     show(lines)
 
 
-class _Admission(Callback):
+class _Admission(Bystander):
     """Comes before any reporter, so that a refused command leaves all that the run before it wrote."""
 
     def __init__(self, out: Path, settings: str) -> None:
@@ -181,7 +181,7 @@ class _Admission(Callback):
         (self._out / "settings.yaml").write_text(self._settings, encoding="utf-8")
 
 
-class _StopOnSignal(Callback):
+class _StopOnSignal(Bystander):
     """The first Ctrl-C or SIGTERM ends the run after its step, with a checkpoint. A second does what it always does."""
 
     def __init__(self) -> None:

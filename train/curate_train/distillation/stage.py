@@ -22,6 +22,7 @@ from curate.engine.shuffle import table_of
 from curate.errors import CurateError, SchemaError, SettingError
 from curate.ledger import Ledger
 from curate.models import loading
+from curate.models.attention import varying_lengths
 from curate.models.loading import ModelName, check_model_settings
 from curate.models.surprise import spans_of
 from curate.schema import (
@@ -196,7 +197,7 @@ class TeacherTargets(CorpusStage):
 
     def _run(self, teacher: _Teacher, tokens: Tensor, lengths: list[int], places: Tensor) -> list[TopTargets]:
         model = teacher.model
-        with loading._busy, torch.no_grad(), autocast(model.device, teacher.dtype):
+        with loading._busy, torch.no_grad(), varying_lengths(), autocast(model.device, teacher.dtype):
             states = model.states(tokens, lengths, places)
             return [
                 top_targets(model.block_logits(states[block]), self.top_k, self.temperature, teacher.known)

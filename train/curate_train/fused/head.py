@@ -14,7 +14,7 @@ from curate_train.losses import logprobs as plain
 from curate_train.losses.logprobs import Head
 
 # In BF16 that is 512 MiB, about what the plain way holds in its smaller tiles of FP32.
-_TILE_LOGITS = 1 << 28
+TILE_LOGITS = 1 << 28
 # The backward pass takes many rows and few columns, so that it seldom adds to the weight's gradient twice.
 _BACKWARD_ROWS = 16384
 # Also what cuBLAS needs for its fast kernels, which an odd vocabulary would miss.
@@ -79,7 +79,7 @@ class _TokenLogprobs(torch.autograd.Function):
         # With rows of another length, Triton would compile again for each alignment of the three.
         results = hidden.new_empty((3, len(hidden) + -len(hidden) % _MULTIPLE), dtype=torch.float32)[:, : len(hidden)]
         operands = _operands(weight, bias, slice(None), hidden.dtype)
-        for rows in _spans(len(hidden), _TILE_LOGITS // len(operands[0])):
+        for rows in _spans(len(hidden), TILE_LOGITS // len(operands[0])):
             tile, own = linear(hidden[rows], *operands), None if entropies is None else entropies[rows]
             scan(tile, len(weight), targets[rows], scale, softcap, results[:, rows], own, slopes is not None)
             if slopes is not None:
@@ -106,7 +106,7 @@ class _TokenLogprobs(torch.autograd.Function):
         )
         scale, softcap = ctx.shaping
         for rows in _spans(len(hidden), _BACKWARD_ROWS):
-            for columns in _spans(len(weight), _TILE_LOGITS // (rows.stop - rows.start)):
+            for columns in _spans(len(weight), TILE_LOGITS // (rows.stop - rows.start)):
                 operands, count = _operands(weight, bias, columns, hidden.dtype), columns.stop - columns.start
                 tile = linear(hidden[rows], *operands)
                 differentiate(

@@ -43,11 +43,11 @@ class _Project(torch.autograd.Function):
         images = linear(x, downs)
         outputs = []
         for projection, up, image in zip(projections, ups, images.split([up.shape[1] for up in ups], 1), strict=True):
-            weight, bias, scale = projection.weight().to(x.dtype).T, projection.bias, projection.scale
-            if bias is None:
-                outputs.append(linear(image, up).addmm_(x, weight, beta=scale))
+            if projection.bias is None:
+                output, scale = linear(image, up), projection.scale
             else:
-                outputs.append(torch.addmm(bias.to(x.dtype), image, up.T, alpha=scale).addmm_(x, weight))
+                output, scale = torch.addmm(projection.bias.to(x.dtype), image, up.T, alpha=projection.scale), 1
+            outputs.append(output.addmm_(x, projection.weight().to(x.dtype).T, beta=scale))
         ctx.frozen = [(projection.weight, projection.scale) for projection in projections]
         ctx.remake, kept = recipe
         ctx.save_for_backward(images, downs, *ups, *kept)

@@ -67,7 +67,9 @@ class _Compiler:
         self._limit, self._config, self._checks = limit, config, checks
         # Graphs and their limit belong to a code object. With its own, a run inherits none from earlier ones.
         own = FunctionType(_traced.__code__.replace(), globals())
-        self._compiled = torch.compile(own, backend=backend, fullgraph=True, dynamic=True)
+        # To decide whether to pad a product, Inductor would compile again for several ranges of the number of tokens.
+        options: Any = {"shape_padding": False} if backend == "inductor" else None
+        self._compiled = torch.compile(own, backend=backend, fullgraph=True, dynamic=True, options=options)
 
     def run(self, block: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
         values = [*arguments, *keywords.values()]

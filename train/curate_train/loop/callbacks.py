@@ -77,6 +77,10 @@ class Callback:
         """Called last, also when the run fails or is interrupted."""
 
 
+class Bystander(Callback):
+    """Does not call the model after a step, so that the loop need not switch its mode while a GPU stands idle."""
+
+
 def make_plain(record: Record, author: Callback) -> None:
     """Records go into logs and checkpoints as JSON, and callbacks add tensors and NumPy's numbers to them."""
     for name, value in record.items():

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -16,7 +16,7 @@ from curate.errors import CurateError, SettingError
 from curate_train.data.feed import Source, Step
 from curate_train.loop import ranks
 from curate_train.loop.accumulator import GradientAccumulator
-from curate_train.loop.callbacks import Callback, Record, TrainingRun, make_plain
+from curate_train.loop.callbacks import Bystander, Callback, Record, TrainingRun, make_plain
 from curate_train.loop.checkpoints import CheckpointManager, Restored
 from curate_train.loop.config import LoopConfig
 from curate_train.loop.held_out import HeldOutSets
@@ -189,7 +189,7 @@ class Loop:
         is_due = run.step % config.eval_every_n_steps == 0 if config.eval_every_n_steps else step.ends_epoch
         if self.eval_feed is not None and (is_due or run.step == run.total_steps):
             record |= self._evaluate_and_record()
-        with self._usable():
+        with nullcontext() if all(isinstance(each, Bystander) for each in self.callbacks) else self._usable():
             for callback in self.callbacks:
                 callback.on_step_end(run, record)
                 make_plain(record, callback)

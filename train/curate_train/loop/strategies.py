@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from curate.errors import CurateError, SettingError
+from curate.models.attention import varying_lengths
 from curate_train.fused.swap import fused_layers
 from curate_train.loop import ranks
 from curate_train.loop.config import LoopConfig
@@ -38,6 +39,7 @@ def prepared(
         stack.enter_context(ranks.arranged(tensor_parallel=config.tensor_parallel))
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
+            stack.enter_context(varying_lengths())
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
         stack.enter_context(evaluating(model, training=True))
         if config._spreads:

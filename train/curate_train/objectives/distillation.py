@@ -34,7 +34,7 @@ from curate_train.objectives.next_token import cut_batch
 from curate_train.objectives.objective import Loss, Objective, Pass, pass_limit
 
 # Attention maps are made for so many queries at a time, and again in the backward pass.
-_QUERIES = 256
+_QUERIES, _GPU_QUERIES = 256, 1024
 
 
 class Layers(NamedTuple):
@@ -202,10 +202,11 @@ class Distillation(Objective[Exercise]):
         if ours.glances:
             starts = [0, *accumulate(lengths)]
             firsts = torch.searchsorted(places, places.new_tensor(starts)).tolist()
+            most = _QUERIES if places.is_cpu else _GPU_QUERIES
             spans = [
                 (start, queries)
                 for start, (low, high) in zip(starts, pairwise(firsts), strict=False)
-                for queries in (places[low:high].split(_QUERIES) if low < high else ())
+                for queries in (places[low:high].split(most) if low < high else ())
             ]
             errors = [
                 torch.cat([checkpoint(_map_errors, own, other, *span, use_reentrant=False) for span in spans])

@@ -4,7 +4,8 @@ Each term is a tensor that forward/, fused/ or transformers saves. The tests cou
 """
 
 from curate_kernels.cpu.attention import BLOCK
-from curate_train.losses.logprobs import CPU_TILE, GPU_TILE
+from curate_train.fused.head import TILE_LOGITS
+from curate_train.losses.logprobs import CPU_TILE
 from curate_train.planning.anatomy import Anatomy, Attention, Block, FeedForward, Norm
 from curate_train.planning.workload import Strategy, Workload
 
@@ -139,8 +140,11 @@ class Activations:
 
     def _in_head(self) -> float:
         """One tile of logits in its several forms, and the states with their gradients."""
-        rows, columns = CPU_TILE if self._work.on_cpu else GPU_TILE
-        rows, columns, hidden = min(rows, self.tokens), min(columns, self._model.vocabulary), self._model.hidden
+        hidden, vocabulary = self._model.hidden, self._model.vocabulary
+        if not self._work.on_cpu:  # Triton's kernel works in place, beside a narrow copy of a head that trains.
+            narrow = min(TILE_LOGITS, self.tokens * vocabulary) + self._trains * vocabulary * hidden
+            return narrow * self._narrow + 2 * self.tokens * hidden * 4
+        rows, columns = min(CPU_TILE[0], self.tokens), min(CPU_TILE[1], vocabulary)
         of_weight = self._trains * columns * hidden * 2 * self._narrow
         return rows * columns * (8 + self._narrow) + of_weight + (3 * rows + 2 * self.tokens) * hidden * 4
 
@@ -151,13 +155,11 @@ class Activations:
     def _in_block(self, block: Block) -> float:
         narrow, work = self._narrow, self._work
         widths = (feed.width * feed.chosen * (self._wide if feed.experts else narrow) for feed in block.feeds)
-        # The CPU's kernel needs no tensor for what is between them.
-        each = (3 if work.on_cpu else 4) * max(widths, default=0)
+        each = 3 * max(widths, default=0)
         if block.attention is not None and (
             block.attention.has_softcap or (block.attention.has_dropout and work.on_cpu)
         ):
             each = max(each, 8 * block.attention.heads * work.seq_length**2 // self.tokens)
-        # Plain torch unpacks NF4 by way of 32-bit indices and FP32.
-        passing = {"full": 4 + narrow % 4, "lora": 0, "qlora": narrow if work.on_cpu else 6}[self._strategy.method]
+        passing = {"full": 4 + narrow % 4, "lora": 0, "qlora": narrow}[self._strategy.method]
         stacks = 4 * block.stack_size * self._trains
         return (self.tokens * each + passing * block.largest) / self._cuts + stacks + 2 * self.stream

@@ -8,7 +8,6 @@ from curate.errors import SettingError
 from curate_kernels.cpu.nf4 import BLOCK
 from curate_train.loop.config import LoopConfig
 from curate_train.loop.ranks import BUCKET_ELEMENTS
-from curate_train.optim.moments import DEVICE_CHUNK
 from curate_train.planning.activations import Activations
 from curate_train.planning.anatomy import Anatomy, Weight
 from curate_train.planning.workload import Strategy, Workload
@@ -190,9 +189,7 @@ def estimate(model: Anatomy, work: Workload, strategy: Strategy) -> Estimate:
     at_turn = activations + accumulates * gradients + head + held.scattered() / 2
     at_end = gradients + max(head * (accumulates + model.is_tied), held.scattered(), held.bucket())
     at_end += passing.one_block() + passing.in_block()
-    # In plain torch the 8-bit step has about ten FP32 tensors for one chunk.
-    at_step = gradients + 40 * DEVICE_CHUNK * (strategy.optimizer != "adamw" and not work.on_cpu)
-    changing = max(at_turn, at_end, at_step)
+    changing = max(at_turn, at_end)
     if work.on_cpu:
         base, waste, loading = PROCESS_BYTES, _holes(model, work, strategy), max(held.reading(), held.casting())
     else:

@@ -4,13 +4,13 @@ import time
 from pathlib import Path
 
 from curate.errors import CurateError, install_hint
-from curate_train.loop.callbacks import Callback, Record, TrainingRun
+from curate_train.loop.callbacks import Bystander, Record, TrainingRun
 from curate_train.reporting.records import finite_numbers, so_far
 
 _SUFFIX = ".curate"
 
 
-class TensorBoardEvents(Callback):
+class TensorBoardEvents(Bystander):
     def __init__(self, folder: Path) -> None:
         try:
             from tensorboard.compat.proto import event_pb2

@@ -7,13 +7,13 @@ from itertools import count
 from pathlib import Path
 
 from curate.errors import CurateError
-from curate_train.loop.callbacks import Callback, Record, TrainingRun
+from curate_train.loop.callbacks import Bystander, Record, TrainingRun
 from curate_train.reporting.records import so_far
 
 FORMAT_VERSION = 1
 
 
-class MetricsFile(Callback):
+class MetricsFile(Bystander):
     def __init__(self, folder: Path) -> None:
         self._path = folder / "metrics.jsonl"
 

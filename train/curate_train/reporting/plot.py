@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from curate.errors import CurateError, SettingError, install_hint
-from curate_train.loop.callbacks import Callback, Record, TrainingRun
+from curate_train.loop.callbacks import Bystander, Record, TrainingRun
 from curate_train.reporting.records import finite_numbers
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ _BOOKKEEPING = r"step|epoch|seconds|tokens(_(?!per_).+)?"
 _SMOOTH_FROM_STEPS = 200
 
 
-class CurvesFile(Callback):
+class CurvesFile(Bystander):
     def __init__(self, folder: Path) -> None:
         self._path = folder / "curves.png"
 

@@ -5,7 +5,7 @@ import time
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from curate_train.loop.callbacks import Callback, Record, TrainingRun
+from curate_train.loop.callbacks import Bystander, Callback, Record, TrainingRun
 from curate_train.reporting.records import losses_by_set
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def status(run: TrainingRun) -> str:
     return "  ".join(parts)
 
 
-class ProgressBar(Callback):
+class ProgressBar(Bystander):
     def __init__(self, console: "Console") -> None:
         from rich.progress import BarColumn, Progress, TextColumn
         from rich.table import Column
@@ -71,7 +71,7 @@ class ProgressBar(Callback):
         self._bar.stop()
 
 
-class ProgressLines(Callback):
+class ProgressLines(Bystander):
     """At the start, after the first step and the last, and in between at most twice a minute."""
 
     def on_train_begin(self, run: TrainingRun) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from curate.errors import SettingError
+from curate.models.attention import varying_lengths
 from curate.settings import check_number
 from curate_train.rollouts.interface import Completion, RolloutPrompt, Sampling
 
@@ -37,6 +38,7 @@ class CachedRollouts:
         return [group for batch in batches for group in self._sample(model, batch, sampling)]
 
     @torch.no_grad()
+    @varying_lengths()
     def _sample(self, model: nn.Module, prompts: Sequence[RolloutPrompt], sampling: Sampling) -> list[list[Completion]]:
         device, size, limit = next(model.parameters()).device, sampling.group_size, sampling.max_new_tokens
         rows = [torch.tensor(prompt.ids, device=device) for prompt in prompts]

@@ -14,6 +14,7 @@ from curate.chat.columns import take
 from curate.errors import CurateError, InputError, SchemaError
 from curate.ledger import Ledger, origin_of
 from curate.models import loading
+from curate.models.attention import varying_lengths
 from curate.models.loading import ModelName, check_model_settings
 from curate.schema import reserved_last, user_columns, with_column
 from curate.settings import check_number
@@ -120,7 +121,7 @@ class AttributeAnnotator(Stage):
             tokens, starts = list_parts(rows.column("input_ids"))
             ids, lengths, origins = torch.tensor(to_numpy(tokens)).long(), np.diff(starts).tolist(), row_origins(rows)
             usual = CPU_PASS_TOKENS if scorer.device.type == "cpu" else loading.GPU_BATCH_TOKENS
-            with loading._busy, torch.no_grad(), scorer.active():
+            with loading._busy, torch.no_grad(), varying_lengths(), scorer.active():
                 for span in spans_within(lengths, self.batch_tokens or usual):
                     own = ids[starts[span.start] : starts[span.stop]]
                     scores[span] = scorer.scores(own, lengths[span], origins[span]).cpu().numpy()

@@ -10,6 +10,7 @@ from torch import nn
 
 from curate.chat.messages import Unusable, link_calls, read_messages, read_tools
 from curate.errors import InputError
+from curate.models.attention import varying_lengths
 from curate.settings import check_number, check_positive
 from curate.tokens import load_tokenizer
 from curate.tokens.chat_encoder import ChatEncoder
@@ -75,6 +76,7 @@ class SteerLM:
             raise InputError(f"This conversation cannot be put to the model: {error}") from error
         return ids
 
+    @varying_lengths()
     def generate(
         self,
         prompt: Prompt,

@@ -57,7 +57,7 @@ def role_for(template: ChatTemplate) -> str:
 
     def comes_first(role: str, count: int) -> bool:
         try:
-            text = template.renderer(with_line(turns[:count], line, role), None, count % 2 == 1)
+            text = template._renderer(with_line(turns[:count], line, role), None, count % 2 == 1)
         except Unusable:
             return False
         return text.count(line) == 1 and text.find(line) < text.find("Turn 0.")

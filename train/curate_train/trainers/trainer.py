@@ -14,7 +14,7 @@ from curate_train.adapters.base_check import forget_source
 from curate_train.data.feed import Feed, Position, Source, has_split, open_feed
 from curate_train.data.iteration import Batches
 from curate_train.loop import ranks
-from curate_train.loop.callbacks import Callback, Record, TrainingRun
+from curate_train.loop.callbacks import Bystander, Callback, Record, TrainingRun
 from curate_train.loop.config import LoopConfig
 from curate_train.loop.optimizer import OptimizerFactory, check_optimizer
 from curate_train.loop.run import Loop
@@ -121,7 +121,7 @@ class Trainer(ABC, Generic[Config]):
             adopt_template(self.model, next(iter(templates.values())))
 
 
-class _LeavesItsSource(Callback):
+class _LeavesItsSource(Bystander):
     """An adapter that is later put on a tuned model must not name the untuned one as its base."""
 
     def on_train_end(self, run: TrainingRun) -> None:
