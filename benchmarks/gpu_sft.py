@@ -21,13 +21,15 @@ from torch import Tensor
 from training import MODEL, describe_machine, dolly_rows
 
 _SIZES = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
-# Those of SmolLM2-135M, Llama 3.2 1B and Llama 3.1 8B, with the rows that TRL takes in one pass.
+# Those of SmolLM2-135M, Llama 3.2 1B and Llama 3.1 8B, with the rows that TRL takes in one pass, and the steps.
 SHAPES = {
-    "135M": ((576, 1536, 30, 9, 3, 49_152), 64),
-    "1B": ((2048, 8192, 16, 32, 8, 128_256), 64),
-    "8B": ((4096, 14_336, 32, 32, 8, 128_256), 16),
+    "135M": ((576, 1536, 30, 9, 3, 49_152), 64, 20),
+    "1B": ((2048, 8192, 16, 32, 8, 128_256), 64, 20),
+    "8B": ((4096, 14_336, 32, 32, 8, 128_256), 16, 8),
 }
-STEPS, UNTIMED, STEP_ROWS, LEARNING_RATE = 10, 3, 64, 2e-4
+UNTIMED, STEP_ROWS, LEARNING_RATE = 3, 64, 2e-4
+# Like TRL, we cut a step of the largest model into passes.
+_PASS_TOKENS = {"8B": 8192}
 _FLAT = {"gradient_checkpointing": False, "padding_free": True}
 Rows = list[dict[str, Any]]
 Steps = list[tuple[float, float]]
@@ -48,14 +50,16 @@ def _now() -> float:
 
 def run_ours(base: Any, adapter: Path, rows: Rows, shape: str, **settings: Any) -> Steps:
     """When each step ended, and its loss."""
-    from curate_train import Callback, PeftModel, SFTConfig, SFTTrainingPipeline
+    from curate_train import PeftModel, SFTConfig, SFTTrainingPipeline
+    from curate_train.loop.callbacks import Bystander
 
     steps: Steps = []
 
-    class Clock(Callback):
+    class Clock(Bystander):
         def on_step_end(self, run: Any, record: dict[str, Any]) -> None:
             steps.append((_now(), record["loss"]))
 
+    settings["pass_tokens"] = _PASS_TOKENS.get(shape)
     config = SFTConfig(
         batch_size=STEP_ROWS, num_epochs=1, learning_rate=LEARNING_RATE, shuffle=False, progress=False, **settings
     )
@@ -123,6 +127,7 @@ def run_trl(base: Any, adapter: Path, rows: Rows, shape: str, **settings: Any) -
 SETTINGS: dict[str, Callable[..., Steps]] = {
     "curate": run_ours,
     "curate, compiled": partial(run_ours, compile=True),
+    "curate, FP8, compiled": partial(run_ours, compile=True, precision="fp8"),
     "TRL, default": run_trl,
     "TRL, padding-free": partial(run_trl, **_FLAT),
     "TRL, padding-free, Liger": partial(run_trl, **_FLAT, use_liger_kernel=True),
@@ -156,12 +161,14 @@ def main() -> None:
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.exit(1, "This needs a GPU. sft.py is for a CPU.\n")
-    rows = dolly_rows(options.data, STEPS * STEP_ROWS)
-    print(f"{describe_machine()}, {sum(len(row['input_ids']) for row in rows) // STEPS:,} tokens a step")
+    rows = dolly_rows(options.data, max(steps for _, _, steps in SHAPES.values()) * STEP_ROWS)
+    print(
+        f"{describe_machine()}, {sum(len(row['input_ids']) for row in rows) * STEP_ROWS // len(rows):,} tokens a step"
+    )
     for setting in filter(options.settings.search, SETTINGS):
         for shape in options.shapes:
             try:
-                figures = measure(setting, shape, rows)
+                figures = measure(setting, shape, rows[: SHAPES[shape][2] * STEP_ROWS])
             except torch.OutOfMemoryError:
                 figures = "out of memory"
             print(f"{shape:5} {setting:26} {figures}", flush=True)

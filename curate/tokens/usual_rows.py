@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -12,10 +13,11 @@ from curate.chat.names import MESSAGE_COLUMNS
 from curate.chat.plain import ASSISTANT, Mask, Turns
 from curate.ledger import Ledger
 from curate.schema import is_text
-from curate.tokens.chat_columns import ChatColumns
 from curate.tokens.chat_rows import KINDS
 from curate.tokens.encoder import Ids
-from curate_kernels.cpu.spelling import shared_lengths
+
+if TYPE_CHECKING:
+    from curate.tokens.chat_columns import ChatColumns
 
 Numbers = NDArray[np.int64]
 
@@ -35,7 +37,7 @@ def usual_kinds(batch: pa.RecordBatch) -> Iterator[tuple[tuple[str, ...], Mask, 
 
 @dataclass(frozen=True)
 class UsualRows:
-    encoder: ChatColumns
+    encoder: "ChatColumns"
     max_length: int | None
     truncate: bool
     ledger: Ledger
@@ -85,6 +87,8 @@ class UsualRows:
     def _replies(
         self, batch: pa.RecordBatch, rows: Mask, names: tuple[str, ...], opening: Turns, *replies: Turns
     ) -> tuple[Mask, Mask, dict[str, pa.Array]]:
+        from curate_kernels.cpu.spelling import shared_lengths  # Late, as `curate_train` imports without Numba.
+
         rows = rows & (opening.lengths > 0)
         for reply in replies:
             rows &= (reply.lengths > 0) & (np.append(reply.roles, 0)[reply.offsets[:-1]] == ASSISTANT)

@@ -104,7 +104,8 @@ def taught(**more):
         # The last batch has one row, which is a graph of its own.
         pytest.param(tuned(partial(llm, "bloom")), "eager", 2, 1e-4, id="padded"),
         pytest.param(tuned(lambda: disturbed(PeftModel(llm(), DoraConfig()))), "aot_eager", 1, 1e-4, id="dora"),
-        pytest.param(tuned(llm, quantization_aware="int8"), "aot_eager", 1, 1e-3, id="qat"),
+        # The rounded embeddings are a view, so the first block has a graph of its own.
+        pytest.param(tuned(llm, quantization_aware="int8"), "aot_eager", 2, 1e-3, id="qat"),
         pytest.param(tuned(llm, precision="fp8"), "aot_eager", 1, 5e-2, id="fp8"),
     ],
 )

@@ -153,12 +153,16 @@ def test_it_resumes_exactly_and_recomputing_changes_nothing(tmp_path):
 @pytest.mark.parametrize("name", ["DPO", "RewardModel", "GRPO", "PPO"])
 def test_every_kind_of_trainer_learns_with_it(name):
     steps = {"batch_size": 8, "max_steps": 24, "learning_rate": 0.003}
-    own = tiny_alignment.trainer(name, llm(), quantization_aware="int4", **steps)
-    history = own.train(tiny_alignment.rows_for(name, 192)).history
     if name in tiny_alignment.ONLINE:
-        assert history[0]["kl"] == pytest.approx(0, abs=1e-6)  # The reference is rounded too.
-        assert sum(each["reward"] for each in history[-4:]) > 1.2 * sum(each["reward"] for each in history[:4])
+        steps = {"batch_size": 12, "max_new_tokens": 2}
+        steps |= {"batch_size": 32, "ppo_epochs": 2, "mini_batch_size": None} if name == "PPO" else {}
+    own = tiny_alignment.trainer(name, llm(), quantization_aware="int4", **steps)
+    if name in tiny_alignment.ONLINE:
+        run = own.train(tiny_alignment.prompts(32 * steps["batch_size"]), tiny_alignment.prompts(120, seed=1))
+        assert run.history[0]["kl"] == pytest.approx(0, abs=1e-6)  # The reference is rounded too.
+        assert run.evaluations[0]["eval_reward"] < 0.35 and run.evaluations[-1]["eval_reward"] > 0.45
     else:
+        history = own.train(tiny_alignment.rows_for(name, 192)).history
         assert history[0]["loss"] == pytest.approx(0.6931, abs=1e-4) and history[-1]["loss"] < 0.5
 
 

@@ -146,7 +146,7 @@ class Activations:
             return narrow * self._narrow + 2 * self.tokens * hidden * 4
         rows, columns = min(CPU_TILE[0], self.tokens), min(CPU_TILE[1], vocabulary)
         of_weight = self._trains * columns * hidden * 2 * self._narrow
-        return rows * columns * (8 + self._narrow) + of_weight + (3 * rows + 2 * self.tokens) * hidden * 4
+        return rows * columns * (8 + self._narrow % 4) + of_weight + (3 * rows + 2 * self.tokens) * hidden * 4
 
     def in_block(self) -> float:
         """The gradients of the widest layer's input and outputs, those of the stream, and one matrix in passing."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from curate_train.models.parts import find_transformer
 from curate_train.precision.float8_choice import eligible_layers
 from curate_train.precision.float8_config import FP8TrainingConfig
 from curate_train.precision.float8_product import Product, Roundings
-from curate_train.precision.float8_scales import FP8ScaleManager, Magnitudes
+from curate_train.precision.float8_scales import FP8ScaleManager
 from curate_train.precision.integer_layers import refuse_while_rounded
 from curate_train.precision.nf4_layer import NF4Linear
 from curate_train.precision.policy import compute_dtype
@@ -49,8 +49,9 @@ def float8_layers(model: nn.Module, config: FP8TrainingConfig | None = None) -> 
     with ExitStack() as stack:
         # Adapters see this attribute, and call the layer instead of taking its weight into their own fused product.
         for path, layer in layers.items():
-            own = partial(_forward, layer, scales._magnitudes(path, device), roundings)
-            stack.enter_context(_entry(vars(layer), "forward", own))
+            # One function for all, or torch.compile would make a graph for each block.
+            stack.enter_context(_entry(vars(layer), "forward", MethodType(_forward, layer)))
+            stack.enter_context(_entry(vars(layer), "_in_fp8", (scales._magnitudes(path, device), roundings)))
         transformer = find_transformer(model)
         # Any other model may call each of its children, as nn.Sequential does.
         holder = next(iter(layers.values())) if transformer is None else model
@@ -61,7 +62,8 @@ def float8_layers(model: nn.Module, config: FP8TrainingConfig | None = None) -> 
         yield scales
 
 
-def _forward(layer: Any, magnitudes: Magnitudes, roundings: Roundings, x: Tensor) -> Tensor:
+def _forward(layer: Any, x: Tensor) -> Tensor:
+    magnitudes, roundings = layer._in_fp8
     if not x.numel():  # An expert that no token chose.
         plain: Tensor = type(layer).forward(layer, x)
         return plain
