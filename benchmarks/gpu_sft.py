@@ -23,14 +23,14 @@ from training import MODEL, describe_machine, dolly_rows
 _SIZES = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
 # Those of SmolLM2-135M, Llama 3.2 1B and Llama 3.1 8B, with the rows that TRL takes in one pass, and the steps.
 SHAPES = {
-    "135M": ((576, 1536, 30, 9, 3, 49_152), 64, 20),
-    "1B": ((2048, 8192, 16, 32, 8, 128_256), 64, 20),
+    "135M": ((576, 1536, 30, 9, 3, 49_152), 64, 12),
+    "1B": ((2048, 8192, 16, 32, 8, 128_256), 64, 12),
     "8B": ((4096, 14_336, 32, 32, 8, 128_256), 16, 8),
 }
 UNTIMED, STEP_ROWS, LEARNING_RATE = 3, 64, 2e-4
 # Like TRL, we cut a step of the largest model into passes.
 _PASS_TOKENS = {"8B": 8192}
-_FLAT = {"gradient_checkpointing": False, "padding_free": True}
+_FLAT: dict[str, Any] = {"gradient_checkpointing": False, "padding_free": True}
 Rows = list[dict[str, Any]]
 Steps = list[tuple[float, float]]
 
@@ -89,7 +89,7 @@ def run_trl(base: Any, adapter: Path, rows: Rows, shape: str, **settings: Any) -
     steps: Steps = []
 
     class Clock(transformers.TrainerCallback):
-        def on_log(self, *_: Any, logs: Any = None, **__: Any) -> None:  # type: ignore[override]
+        def on_log(self, *_: Any, logs: Any = None, **__: Any) -> None:
             if "loss" in logs:
                 steps.append((_now(), logs["loss"]))
 
@@ -162,9 +162,8 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.exit(1, "This needs a GPU. sft.py is for a CPU.\n")
     rows = dolly_rows(options.data, max(steps for _, _, steps in SHAPES.values()) * STEP_ROWS)
-    print(
-        f"{describe_machine()}, {sum(len(row['input_ids']) for row in rows) * STEP_ROWS // len(rows):,} tokens a step"
-    )
+    tokens = sum(len(row["input_ids"]) for row in rows)
+    print(f"{describe_machine()}, {tokens * STEP_ROWS // len(rows):,} tokens a step")
     for setting in filter(options.settings.search, SETTINGS):
         for shape in options.shapes:
             try:

@@ -40,7 +40,7 @@ def using(kernel: str) -> Iterator[None]:
 
     with patch.dict(os.environ, {VARIABLE: kernel}), patch.object(KernelInterface, "__getitem__", counted):
         yield
-    if kernel != "none" and not any(each.fn.__module__.endswith(f"gpu.{kernel}") for each in launches):
+    if kernel not in ("none", "all") and not any(each.fn.__module__.endswith(f"gpu.{kernel}") for each in launches):
         raise AssertionError(f"The {kernel} kernel was asked for, and never launched.")
 
 

@@ -1,4 +1,4 @@
-"""The tables, and which kernels have earned the default."""
+"""The tables, and which kernels are worth using on this GPU."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -25,15 +25,15 @@ def verdict(kernel: str, results: Sequence[Result], names: Sequence[str], on_gpu
     own = {name for name in names if name.startswith(f"triton {kernel}:")}
     passed = [result for result in results if result.name in own and result.status == "passed"]
     if lacking := own - {result.name for result in passed}:
-        return f"stays off, as this has not passed: {min(lacking)}"
+        return f"is not proven here, as this has not passed: {min(lacking)}"
     if not on_gpu:
-        return "stays off, as it was not measured on a GPU"
+        return "is not proven here, as it was not measured on a GPU"
     gains = {row["case"]: row["speed-up"] for result in passed for row in result.rows if row.get("speed-up")}
     if not gains:
-        return "stays off, as it was not timed"
+        return "is not proven here, as it was not timed"
     if gains[worst := min(gains, key=gains.__getitem__)] < _FASTER:
-        return f"stays off, as it has {gains[worst]:.2f}x torch's speed in: {worst}"
-    return f"has earned the default, at {gains[worst]:.2f}x to {max(gains.values()):.2f}x torch's speed"
+        return f"is not proven here, as it has {gains[worst]:.2f}x torch's speed in: {worst}"
+    return f"is right, at {gains[worst]:.2f}x to {max(gains.values()):.2f}x torch's speed"
 
 
 def _table(rows: Sequence[Row]) -> str:

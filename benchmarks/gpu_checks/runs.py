@@ -32,13 +32,16 @@ _LOOP: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class Run:
-    """`tolerance` bounds the gap in the first gradient's norm, and in the last losses as a share of their fall."""
+    """`tolerance` bounds the gap in the first gradient's norm, and in the last losses as a share of their fall.
+
+    With a `kernel`, only that one is on, and none is in the run that it is held against.
+    """
 
     against: str | None
     settings: dict[str, Any] = field(default_factory=dict)
     tolerance: float = 0.05
     adapter: str | None = None
-    kernel: str = "none"
+    kernel: str | None = None
     varlen: bool = True
 
 
@@ -46,8 +49,9 @@ _KEPT = {"gradient_checkpointing": True}
 _TAUGHT = {"hard_label_weight": 1.0, "feature_loss_weight": 0.1, "attention_loss_weight": 1.0}
 _RECIPE = {"optimizer": "adam8bit", "compile": True, **_KEPT}
 RUNS = {
-    "plain": Run(None, {"precision": "fp32", "fuse_layers": False}),
+    "plain": Run(None, {"precision": "fp32", "fuse_layers": False}, kernel="none"),
     "bf16": Run("plain"),
+    "bf16 without Triton": Run("bf16", kernel="none"),
     "bf16 without varlen attention": Run("bf16", varlen=False),
     # From the default scale, some of these few steps would be skipped.
     "fp16": Run("plain", {"precision": "fp16", "initial_loss_scale": 1024.0}),
@@ -67,6 +71,7 @@ RUNS = {
     "triton nf4: training": Run("qlora", {}, 0.02, "QLoraConfig", "nf4"),
     "triton adam: training": Run("adam8bit", {"optimizer": "adam8bit"}, kernel="adam"),
     "compile": Run("bf16", {"compile": True}),
+    "fp8, compile": Run("fp8", {"precision": "fp8", "compile": True}),
     "qlora, adam8bit, checkpointing, compile": Run("qlora", _RECIPE, 0.1, "QLoraConfig"),
 }
 
@@ -88,10 +93,10 @@ def _sequences(device: str, count: int) -> list[list[int]]:
 
 
 @cache
-def _figures(device: str, name: str) -> Row:
+def _figures(device: str, name: str, kernel: str) -> Row:
     run, loop = RUNS[name], _LOOP[device]
     # The interpreter rounds BF16 wrongly.
-    precision = "fp32" if device == "cpu" and run.kernel != "none" else "bf16"
+    precision = "fp32" if device == "cpu" and kernel != "none" else "bf16"
     settings: dict[str, Any] = loop | {"device": device, "precision": precision, "progress": False} | run.settings
     count = loop["batch_size"] * (1 if device == "cpu" else loop["max_steps"])
     rows = [{"input_ids": ids, "loss_mask": [True] * len(ids)} for ids in _sequences(device, count)]
@@ -105,7 +110,7 @@ def _figures(device: str, name: str) -> Row:
         config = curate_train.DistillationConfig(**settings)
         return curate_train.DistillationTrainer(model, config, teacher=_model(device, seed=1)).train(rows).history
 
-    with using(run.kernel), ExitStack() as stack:
+    with using(kernel), ExitStack() as stack:
         if not run.varlen:
             stack.enter_context(patch.object(attention, "_suits_flash", lambda *_: False))
         history, peak = with_peak(device, train)
@@ -136,7 +141,9 @@ def training(device: str, name: str) -> Iterator[Row]:
         raise Unavailable("needs torchao")
     if "offload_activations" in run.settings and device == "cpu":
         raise Unavailable("needs a GPU")
-    theirs, ours = _figures(device, run.against or name), _figures(device, name)
+    usual, other = "none" if device == "cpu" else "all", run.against or name
+    theirs = _figures(device, other, RUNS[other].kernel or (usual if run.kernel in (None, "none") else "none"))
+    ours = _figures(device, name, run.kernel or usual)
     yield {"case": name, "right": follows(ours, theirs, run.tolerance), "against": run.against, **ours}
 
 

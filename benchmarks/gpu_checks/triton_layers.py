@@ -32,7 +32,7 @@ def _problem(layer: str, new: Callable[..., Tensor], tokens: int, heads: int, wi
         inputs += [new(1, tokens, width), new(1, tokens, width)]
         return partial(rotate_pair, apply_rotary_pos_emb), apply_rotary_pos_emb, inputs, 2
     inputs = [new(tokens, heads * width), new(heads * width)]
-    return lambda *both: [rms_norm(*both, 1e-5)], _exact_norm, inputs, 1 + (layer == "trained norm")
+    return lambda x, weight: [rms_norm(x, weight, 1e-5)], _exact_norm, inputs, 1 + (layer == "trained norm")
 
 
 def _case(device: str, layer: str, dtype: torch.dtype, sizes: tuple[int, int, int], timed: bool) -> Row:

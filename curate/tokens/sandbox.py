@@ -112,7 +112,7 @@ def compile_template(source: str) -> Callable[[dict[str, Any]], str]:
 def on_a_budget(sandbox: Sandbox, source: str, *rewrites: NodeTransformer) -> Callable[[dict[str, Any]], str]:
     sandbox.filters = metered_filters(sandbox.filters)
     try:
-        tree = sandbox.parse(source)
+        tree: Any = sandbox.parse(source)
         for rewrite in (*rewrites, Meter()):
             tree = rewrite.visit(tree)
         template: Template = sandbox.from_string(tree.set_environment(sandbox))

@@ -70,7 +70,7 @@ def test_it_runs_from_a_bare_checkout(tmp_path):
     left = {name for name, result in results.items() if not result["rows"] and result["reason"] != "needs pytest"}
     assert left == {"qat", "checkpointing with offload"}
     for kernel in ("adam", "head", "nf4"):
-        assert f"{kernel}: stays off, as it was not measured on a GPU" in done.stdout
+        assert f"{kernel}: is not proven here, as it was not measured on a GPU" in done.stdout
 
 
 @pytest.mark.slow
@@ -101,14 +101,14 @@ def test_it_goes_on_after_every_kind_of_failure(part, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("values", "gains", "expected"),
     [
-        ("passed", [3.0, 1.2], "has earned the default, at 1.20x to 3.00x"),
-        ("passed", [3.0, 1.01], "stays off, as it has 1.01x"),
-        ("passed", [], "stays off, as it was not timed"),
-        ("failed", [3.0], "stays off, as this has not passed: triton a: values"),
-        (None, [3.0], "stays off, as this has not passed: triton a: values"),
+        ("passed", [3.0, 1.2], "is right, at 1.20x to 3.00x"),
+        ("passed", [3.0, 1.01], "is not proven here, as it has 1.01x"),
+        ("passed", [], "is not proven here, as it was not timed"),
+        ("failed", [3.0], "is not proven here, as this has not passed: triton a: values"),
+        (None, [3.0], "is not proven here, as this has not passed: triton a: values"),
     ],
 )
-def test_a_kernel_earns_the_default_by_being_right_and_always_faster(part, values, gains, expected):
+def test_a_kernel_is_proven_by_being_right_and_always_faster(part, values, gains, expected):
     result, names = part("worker").Result, ["triton a: speed", "triton a: values", "triton b: values"]
     results = [result(names[0], "passed", rows=[{"case": str(gain), "speed-up": gain} for gain in gains])]
     results += [result(names[1], values)] if values else []

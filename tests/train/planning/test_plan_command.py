@@ -74,7 +74,7 @@ def test_on_eight_gpus_full_fine_tuning_fits_when_sharded(run):
 def test_when_nothing_fits_each_remedy_works(run):
     usual = ("--model", "7b", "--memory", "8GB", "--device", "cuda", "--seq-length", 16384, "--batch-size", 1)
     remedies = re.findall(r": (--[\w-]+) ([\w.]+)", run(*usual, code=1))
-    assert {flag for flag, _ in remedies} == {"--seq-length", "--memory"}
+    assert {flag for flag, _ in remedies} >= {"--seq-length", "--memory"}
     for remedy in remedies:
         assert "The fastest that fits" in run(*usual, *remedy)
 

@@ -180,5 +180,5 @@ def test_experts_that_stay_as_they_are_get_a_warning(caplog):
 
 def test_without_torchao_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "torchao", None)
-    with pytest.raises(CurateError, match=r"curate-llm\[quantize\]"):
+    with pytest.raises(CurateError, match=r"\.\[quantize\]"):
         quantize_for_deployment(llm(), "int8")

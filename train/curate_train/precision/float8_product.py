@@ -101,12 +101,16 @@ class Product(torch.autograd.Function):
         rest, narrow = common / scales, inputs.cast(x, scales)
         matrix = _matrix(weight, unpack, x.dtype)
         weight_scale = weights.scale(known.new_zeros(()), _largest_in_rows(matrix).amax())
-        output = _multiply(narrow, weights.cast(matrix, weight_scale), common, weight_scale, x.dtype).mul_(rest)
+        product = _multiply(narrow, weights.cast(matrix, weight_scale), common, weight_scale, x.dtype)
         kept = narrow if weight is not None and weight.requires_grad else None
         ctx.save_for_backward(kept, weight, weight_scale, common, rest, largest, known)
         # Not a saved tensor: another call's backward pass may write to it first.
         ctx.seen, ctx.roundings, ctx.unpack = seen, roundings, unpack
-        return output if bias is None else output.add_(bias)
+        if torch.compiler.is_compiling():
+            # torch 2.11 silently gives a zero gradient to an output that was changed in place, or cast to no effect.
+            output = product * rest if bias is None else product * rest + bias
+            return output.to(x.dtype, copy=True)
+        return product.mul_(rest) if bias is None else product.mul_(rest).add_(bias)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
