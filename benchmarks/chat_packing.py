@@ -6,6 +6,7 @@ It stops unless both sides' packs hold the same sequences, but for those that we
 
 import json
 import random
+import re
 import statistics
 import sys
 import tempfile
@@ -16,8 +17,10 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 from processes import HERE, timed
+from training import MODEL
 
 from curate import InstructionDataFormatter, Pipeline, read
+from curate.tokens import load_tokenizer
 
 JOB = HERE / "chat_packing_job.py"
 FILES = 8
@@ -36,10 +39,15 @@ def real_exchanges(data: Path) -> Iterator[Exchange]:
 
 
 def corpus_exchanges(corpus: Path) -> Iterator[Exchange]:
-    """A paragraph and the two after it. None is used twice, so remembering words helps no more than on real data."""
+    """A paragraph and the two after it. None is used twice, so remembering words helps no more than on real data.
+
+    Those that quote a special token are left out, as we keep it as text and the peer does not.
+    """
+    special = re.compile("|".join(map(re.escape, load_tokenizer(MODEL).special)))
     for path in sorted(corpus.glob("*.jsonl")):
         for line in path.read_bytes().splitlines():
-            parts = [part.strip() for part in json.loads(line)["text"].split("\n\n") if part.strip()]
+            parts = [part.strip() for part in json.loads(line)["text"].split("\n\n")]
+            parts = [part for part in parts if part and not special.search(part)]
             yield from ((a, f"{b}\n\n{c}") for a, b, c in zip(parts[::3], parts[1::3], parts[2::3], strict=False))
 
 

@@ -23,8 +23,8 @@ from training import MODEL, describe_machine, dolly_rows
 _SIZES = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
 # Those of SmolLM2-135M, Llama 3.2 1B and Llama 3.1 8B, with the rows that TRL takes in one pass, and the steps.
 SHAPES = {
-    "135M": ((576, 1536, 30, 9, 3, 49_152), 64, 12),
-    "1B": ((2048, 8192, 16, 32, 8, 128_256), 64, 12),
+    "135M": ((576, 1536, 30, 9, 3, 49_152), 64, 13),
+    "1B": ((2048, 8192, 16, 32, 8, 128_256), 64, 13),
     "8B": ((4096, 14_336, 32, 32, 8, 128_256), 16, 8),
 }
 UNTIMED, STEP_ROWS, LEARNING_RATE = 3, 64, 2e-4

@@ -18,6 +18,7 @@ import numpy as np
 import pyarrow as pa
 import tokenizers
 from training import MODEL
+from transformers import AutoTokenizer
 
 from curate.tokens import load_tokenizer
 
@@ -36,7 +37,8 @@ def bodies_of_text(corpus: Path, data: Path) -> dict[str, list[str]]:
 
 def one_turn(name: str, texts: list[str]) -> tuple[float, float]:
     """Our seconds and the library's. Its time leaves out getting the ids from its results."""
-    ours, theirs = load_tokenizer(name).encoder, tokenizers.Tokenizer.from_pretrained(name)
+    # As transformers builds it, which for SmolLM2 is not quite what tokenizer.json says.
+    ours, theirs = load_tokenizer(name).encoder, AutoTokenizer.from_pretrained(name).backend_tokenizer
     ours.encode(["Ready."])
     seconds = np.zeros(2)
     for first in range(0, len(texts), BATCH):
