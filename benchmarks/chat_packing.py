@@ -73,15 +73,15 @@ def sequences(out: Path) -> tuple[Counter[int], int]:
 def one_turn(source: Path) -> tuple[float, float, str]:
     with tempfile.TemporaryDirectory() as folder:
         ours, theirs = Path(folder, "curate"), Path(folder, "peer")
-        seconds, peak = timed(JOB, "curate", source, ours)
-        whole, peer_peak = timed(JOB, "peer", source, theirs, TOKENIZERS_PARALLELISM="false")
+        seconds = timed(JOB, "curate", source, ours)[0]
+        whole = timed(JOB, "peer", source, theirs, TOKENIZERS_PARALLELISM="false")[0]
         working = float((theirs / "seconds").read_text())
         (found, packs), (expected, peer_packs) = sequences(ours), sequences(theirs)
         dropped = pq.read_table(ours / "dropped").num_rows
     if found - expected or (expected - found).total() != dropped:
         sys.exit(f"{(found - expected).total()} sequences are only ours, and {(expected - found).total()} only theirs")
-    line = f"curate {seconds:.1f} s, {peak:.0f} MB, {packs:,} packs; "
-    return seconds, working, line + f"peer {working:.1f} s of {whole:.1f}, {peer_peak:.0f} MB, {peer_packs:,} packs"
+    line = f"curate {seconds:.1f} s, {packs:,} packs; "
+    return seconds, working, line + f"peer {working:.1f} s of {whole:.1f}, {peer_packs:,} packs"
 
 
 def main(corpus: Path, data: Path, count: int = 100_000, turns: int = 3) -> None:

@@ -16,7 +16,7 @@ def test_every_benchmark_has_a_command(everything):
     scripts = {path.name for path in BENCHMARKS.glob("*.py") if "__main__" in path.read_text()}
     parts_of_others = {name for name in scripts if name.endswith("_job.py")} - {"whole_job.py"}
     listed = {command.split()[0] for command in everything.COMMANDS.values()}
-    assert listed == scripts - parts_of_others - {"everything.py", "gpu.py", "gpu_sft.py"}
+    assert listed == scripts - parts_of_others - {"everything.py"} - {path.name for path in BENCHMARKS.glob("gpu*.py")}
 
 
 def test_a_failure_stops_no_other_and_alone_is_run_again(everything, monkeypatch, tmp_path):
