@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 
 _lock = threading.Lock()
 _users = 0
@@ -15,9 +16,8 @@ def varying_lengths() -> Iterator[None]:
 
     The switch belongs to the process, so the last thread to leave puts it back.
     """
-    from torch.backends import cuda
-
     global _users, _was_enabled
+    cuda = import_module("torch").backends.cuda
     with _lock:
         if not _users:
             _was_enabled = cuda.cudnn_sdp_enabled()

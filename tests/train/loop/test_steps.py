@@ -9,6 +9,7 @@ import transformers
 from torch.testing import assert_close
 
 from curate.errors import CurateError, SettingError
+from curate.models.attention import varying_lengths
 from curate_train import Callback, GradientAccumulator, LoraConfig, PeftModel, SFTConfig
 from tiny_llms import assert_identical, counting, gradients, llm, plain_loss, sft, trainable, weights, with_lora
 
@@ -224,3 +225,12 @@ def test_a_gpu_follows_the_curve_of_the_cpu(prepare, precision, tolerance):
     ours = sft(prepare(llm()), num_epochs=3, device="cuda", precision=precision).train(ROWS)
     assert column(ours, "loss") == pytest.approx(column(theirs, "loss"), abs=tolerance)
     assert next(ours.model.parameters()).is_cuda
+
+
+def test_cudnn_attention_is_off_until_the_last_user_leaves():
+    first, second = varying_lengths(), varying_lengths()
+    first.__enter__()
+    with second:
+        first.__exit__(None, None, None)
+        assert not torch.backends.cuda.cudnn_sdp_enabled()
+    assert torch.backends.cuda.cudnn_sdp_enabled()
