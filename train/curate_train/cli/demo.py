@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from transformers import LlamaForCausalLM
+from torch import nn
 
 from curate import sample
 from curate.cli.terminal import show
@@ -27,14 +27,15 @@ def run_demo(data: str, out_name: str) -> None:
         if (out / "settings.yaml").exists():
             raise InputError(f"{out} holds a run that is not the demo's. Choose another --out.")
         model = _tiny_llama()
-        show([f"Training a Llama of {model.num_parameters():,} random weights on {data}."])
+        count = sum(weight.numel() for weight in model.parameters())
+        show([f"Training a Llama of {count:,} random weights on {data}."])
         run = SFTTrainingPipeline(model, config).train(data)
         output.publish(out / output.MODEL, lambda folder: save_model(model, folder))
     show_summary(run, out)
     show(["It has seen a few dozen conversations, so expect nonsense."])
 
 
-def _tiny_llama() -> LlamaForCausalLM:
+def _tiny_llama() -> nn.Module:
     tokenizer = load_tokenizer(str(sample.TOKENIZER))
     ends = {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
     model = small_llama(len(tokenizer), width=128, layers=2, seed=0, **ends)
