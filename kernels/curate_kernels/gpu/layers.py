@@ -1,6 +1,6 @@
 """RMS normalisation, SwiGLU and rotary positions, each one pass over memory in either direction, computed in FP32.
 
-All tensors are contiguous. No kernel is specialised on the number of tokens, which changes with every pack.
+All tensors are contiguous. The number of tokens changes with every pack, so no kernel is compiled for one.
 """
 
 # Triton reads a kernel's annotations as its own types.

@@ -8,6 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from curate import Pipeline, SequencePacker, StratifiedSplitter, Tokenize, sample
+from curate.tokens import load_tokenizer
+from curate_train.cli.small_model import small_llama
 from curate_train.comparison.result import describe_result
 from curate_train.comparison.runs import Runs
 from curate_train.precision import policy
@@ -143,6 +145,24 @@ def test_an_interrupted_comparison_keeps_its_runs_and_other_settings_do_not_get_
     assert said.count(": done earlier") == 4 and "B, seed 1\n" in said
     assert result()["sets"] == result("whole")["sets"]
     assert "seed 0: done earlier" not in compare("good", "junk", "--weight-decay", 0.1).stderr
+
+
+def test_copies_of_held_out_rows_do_not_narrow_the_margin(compare, tmp_path):
+    found = []
+    for copies in (1, 4):
+        compare("good", "junk", held_out=write(tmp_path / str(copies), texts(2, 12) * copies))
+        found.append(result()["sets"][0]["loss"]["difference"]["margin_of_rows"])
+    assert found[1] == pytest.approx(found[0], rel=1e-3)
+
+
+def test_runs_are_not_reused_once_the_models_config_is_edited(compare, tmp_path):
+    model = small_llama(load_tokenizer(sample.TOKENIZER).encoder.size, 32, 1, 0)
+    model.save_pretrained(tmp_path / "model")
+    compare("good", "junk", "--model", tmp_path / "model")
+    assert "done earlier" in compare("good", "junk", "--model", tmp_path / "model").stderr
+    model.config.rms_norm_eps = 0.1
+    model.config.save_pretrained(tmp_path / "model")
+    assert "done earlier" not in compare("good", "junk", "--model", tmp_path / "model").stderr
 
 
 @pytest.mark.slow

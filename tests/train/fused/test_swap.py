@@ -37,6 +37,14 @@ def test_fused_layers_equal_the_originals_and_go_again(kind, settings, expected,
     assert dict(model.named_modules()) == before
 
 
+@pytest.mark.parametrize(("kind", "is_swapped"), [("llama", True), ("cohere", False)])
+def test_interleaved_rotary_positions_are_noticed_where_no_kernel_runs_yet(kind, is_swapped, monkeypatch):
+    monkeypatch.setattr("curate_train.fused.rotary.suits_kernels", lambda *_: False)
+    before = dict((model := llm(kind)).named_modules())
+    with fused_layers(model):
+        assert ("self_attn" in swapped(model, before)) == is_swapped
+
+
 def test_hooks_still_run():
     model, calls = with_lora(llm()), []
     layer = model.model.layers[0]

@@ -79,6 +79,7 @@ class Side:
 class HeldOut:
     """Sequences to evaluate on. A row is all that has one origin, such as the pieces of a long document.
 
+    Copies count as one row, with their losses added up: they are no further evidence.
     `seen` says for each side which rows are in its train split.
     """
 
@@ -91,7 +92,11 @@ class HeldOut:
     seen: dict[str, NDArray[np.bool_]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.rows = {origin: row for row, origin in enumerate(dict.fromkeys(each.origin for each in self.samples))}
+        pieces: dict[str, list[tuple[bytes, bytes]]] = {}
+        for each in self.samples:
+            pieces.setdefault(each.origin, []).append((each.ids.tobytes(), each.targets.tobytes()))
+        numbers: dict[object, int] = {}
+        self.rows = {origin: numbers.setdefault(tuple(sorted(own)), len(numbers)) for origin, own in pieces.items()}
         self.row_of = np.array([self.rows[each.origin] for each in self.samples])
         self.targets = np.bincount(self.row_of, [each.targets.sum() for each in self.samples]).astype(np.float64)
         digest = hashlib.sha256(self.row_of.tobytes())

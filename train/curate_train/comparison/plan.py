@@ -114,7 +114,7 @@ def _contrast(a: Side, b: Side) -> list[str]:
 
 
 def _vet(held_out: HeldOut) -> list[str]:
-    name, rows, seen = held_out.name, len(held_out.rows), int(held_out.seen_by_either.sum())
+    name, rows, seen = held_out.name, len(held_out.targets), int(held_out.seen_by_either.sum())
     in_a, in_b = (int(held_out.seen[side].sum()) for side in "ab")
     overlap = f"{seen:,} of {rows:,} rows are in the training data ({in_a:,} in A's, {in_b:,} in B's)"
     notes = [] if held_out.is_whole else [f"{name}: a random {rows:,} rows are used. --eval-tokens takes more."]

@@ -23,6 +23,7 @@ from curate_train.data.batches import PaddingFreeBatch
 from curate_train.data.feed import open_feed
 from curate_train.loop.callbacks import Record
 from curate_train.loop.run import Loop
+from curate_train.models.parts import transformer_of
 from curate_train.models.tokenizer import check_vocabulary
 from curate_train.models.weights import sample_digest
 from curate_train.objectives.next_token import NextToken
@@ -48,10 +49,10 @@ class Runs:
         self._shared = [__version__, settings, sorted({each.digest for each in plan.sets})]
 
     def untrained(self) -> Record:
-        """This comes first: it checks the model, whose weights then are a part of every run's key."""
+        """This comes first: it checks the model, whose weights and settings then are a part of every run's key."""
         model = self._build(0)
         check_vocabulary(model, self._plan.sides["a"].folder, self._plan.facts)
-        self._shared.append(sample_digest(model.parameters()))
+        self._shared += [sample_digest(model.parameters()), _configuration(model)]
         return self._kept("Before training", [], lambda _: {"losses": self._losses(model, "before training")})
 
     def trained(self, side: str, seed: int) -> Record:
@@ -96,12 +97,18 @@ class Runs:
         return losses
 
 
+def _configuration(model: nn.Module) -> list[Any]:
+    """A folder's `config.json` or `adapter_config.json` may have been edited, under the same name."""
+    adapters = {name: repr(config) for name, config in getattr(model, "peft_config", {}).items()}
+    return [transformer_of(model).config.to_json_string(), adapters]
+
+
 class _ByRow(NextToken):
     """Keeps each row's loss, where the loop gives only their mean."""
 
     def __init__(self, model: nn.Module, config: SFTConfig, held_out: HeldOut) -> None:
         super().__init__(model, config.max_seq_length, config.pass_tokens)
-        self._held_out, self.sums = held_out, np.zeros(len(held_out.rows))
+        self._held_out, self.sums = held_out, np.zeros(len(held_out.targets))
 
     def loss(self, data: PaddingFreeBatch) -> Loss:
         loss = super().loss(data)

@@ -104,8 +104,10 @@ def _with_our_rotary(forward: FunctionType, like: Tensor) -> FunctionType | None
     """One for all layers of a class, which can then share a compiled graph."""
     own = forward.__globals__[_ROTARY]
     query, key, cos, sin = _trial(4, 1, 2, 3, 64, like=like)
+    # Not `rotate_pair`, which calls `own` where no kernel suits, though one may suit once the model has moved.
+    ours = [x * cos[:, :1] + torch.cat([-x[..., 32:], x[..., :32]], -1) * sin[:, :1] for x in (query, key)]
     try:
-        theirs, ours = own(query, key, cos[:, 0], sin[:, 0]), rotate_pair(own, query, key, cos[:, 0], sin[:, 0])
+        theirs = own(query, key, cos[:, 0], sin[:, 0])
         if not torch.allclose(torch.cat(ours), torch.cat(theirs), atol=1e-5):
             return None
     except (TypeError, RuntimeError):

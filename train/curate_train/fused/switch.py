@@ -46,8 +46,8 @@ def _is_default(device: torch.device) -> bool:
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         logging.getLogger("curate").warning(
-            f"Triton cannot run here ({cause:.200}), so the GPU trains in slower, plain torch. It needs a C compiler "
-            f"and Python's headers. {VARIABLE}=none silences this."
+            f"Triton cannot run here ({cause:.200}), so the GPU trains in slower, plain torch. It needs the package "
+            f"triton, a C compiler and Python's headers. {VARIABLE}=none silences this."
         )
         return False
     return True
