@@ -265,13 +265,14 @@ def where(name):
 
 
 @pytest.mark.slow
-def test_only_tasks_that_run_a_model_take_a_share_of_a_gpu(cluster, source, tmp_path):
+def test_only_tasks_that_run_a_model_take_a_share_of_a_gpu(cluster, source, tmp_path, monkeypatch):
     def run(stage, **settings):
         stages = [stage, where("first"), curate.Shuffler(), where("second")]
         rows = pa.Table.from_batches(Pipeline(source, stages).stream(executor=RayExecutor(cluster.address, **settings)))
         return {name: set(rows[name].to_pylist()) for name in rows.column_names}
 
     model = tiny_models.classifier(tmp_path / "classifier")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)  # Ray refuses a GPU that this hides.
     node = add_node(cluster, "gpu", num_gpus=1)  # Only declared: Ray schedules by the number.
     try:
         seen = run(curate.ToxicityFilter(model, annotate=True), tasks_per_gpu=4)
