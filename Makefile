@@ -16,6 +16,7 @@ TORCH ?= torch==2.13.0
 demo: $(VENV)/.train
 	$(BIN)/curate demo --out $(OUT)
 	$(BIN)/curate-train demo --data $(OUT) --out $(OUT:/=)-trained
+	@echo 'To have curate and curate-train in this shell: . $(BIN)/activate'
 
 test: $(VENV)/.test
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 $(ARGS)

@@ -1,5 +1,10 @@
 """Errors that a user can cause. Each says what is wrong, where, and what to do about it."""
 
+import json
+import shlex
+from contextlib import suppress
+from urllib.parse import unquote, urlsplit
+
 
 class CurateError(Exception):
     """The base of every error that a user can cause."""
@@ -18,5 +23,11 @@ class InputError(CurateError):
 
 
 def install_hint(extra: str) -> str:
-    """The project is on no index, so pip must be given its folder."""
+    """The project is on no index, so pip must be given its folder, or the wheel that it was installed from."""
+    from importlib.metadata import PackageNotFoundError, distribution
+
+    with suppress(PackageNotFoundError, ValueError, LookupError):
+        url = urlsplit(json.loads(distribution("curate-llm").read_text("direct_url.json") or "")["url"])
+        if url.scheme == "file" and url.path.endswith(".whl"):
+            return f"Run: pip install {shlex.quote(f'{unquote(url.path)}[{extra}]')}"
     return f"In your clone of curate, run: pip install '.[{extra}]'"

@@ -17,6 +17,7 @@ from curate import sample
 from curate.cli import main
 from curate.cli.clean import clean
 from curate.cli.execution import Execution
+from curate.errors import install_hint
 
 REPOSITORY = Path(__file__).parents[1]
 BARE = "--filter none --dedup none"
@@ -57,6 +58,7 @@ def test_help_loads_nothing_heavy():
 
 def test_the_demo_uses_every_core_stage_of_clean_and_prints_commands_that_do_the_same():
     printed = cli("demo --out out").stdout
+    assert "Open out/report.html" in printed and Path("out/report.html").is_file()
     stages = [stage for out in ("out", "out/web", "out/forum", "out/preference") for stage in manifest(out)["stages"]]
     recipe = Path(curate.cli.recipe.__file__).read_text()
     assert {stage["name"] for stage in stages} == {
@@ -76,6 +78,21 @@ def test_the_demo_uses_every_core_stage_of_clean_and_prints_commands_that_do_the
     command = command.replace('"$SAMPLE"', shlex.quote(str(sample.WEB.parent))).replace("--out out", "--out again")
     cli(command.removeprefix("curate "))
     assert rows("again") == rows()
+
+
+@pytest.mark.parametrize(
+    ("origin", "hint"),
+    [
+        ('{"url": "file:///my%20wheels/curate_llm.whl"}', "Run: pip install '/my wheels/curate_llm.whl[ray]'"),
+        ('{"url": "file:///clone"}', "In your clone of curate, run: pip install '.[ray]'"),
+        ("", "In your clone of curate, run: pip install '.[ray]'"),
+    ],
+)
+def test_a_missing_extra_is_installed_from_where_curate_came(origin, hint):
+    (record := Path("curate_llm-0.1.0.dist-info")).mkdir()
+    (record / "direct_url.json").write_text(origin)
+    sys.path.insert(0, str(Path.cwd()))
+    assert install_hint("ray") == hint
 
 
 def test_an_error_is_one_message_and_status_1():
@@ -103,6 +120,13 @@ def test_clean_tells_chats_from_documents_and_reuses_its_work():
     assert "18 rows in, 15 kept, 3 dropped" in first and "already done" not in first
     assert "already done" in cli("clean pages.jsonl --out out").stdout
     assert cli("clean pages.jsonl --out out --fresh").stdout == first
+
+
+def test_a_split_that_was_asked_for_and_has_no_rows_is_pointed_out():
+    said = cli(f"clean {WEB} {BARE} --out out --split 0.999,0.001,0").stderr
+    assert list(manifest()["counts"]["splits"]) == ["train"]
+    assert "No row came to the validation split" in said and "test split" not in said
+    assert "No row came" not in cli(f"clean {WEB} {BARE} --out out --split 0.5,0.5,0").stderr
 
 
 def test_clean_does_not_read_its_own_output():

@@ -1,6 +1,7 @@
 """`curate clean`: the flags for the common job, and the check that each one given has an effect."""
 
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -125,11 +126,21 @@ def clean(context: click.Context, /, **flags: Any) -> None:
     recipe = Recipe(**{name: flags[name] for name in given})
     _check(recipe, given)
     try:
-        execution.execute(recipe.pipeline(execution.out))
+        summary = execution.execute(recipe.pipeline(execution.out))
     except CurateError as error:
         if hints := [flag for argument, flag in _FLAGS.items() if re.search(argument, str(error))]:
             raise CurateError(f"{error}\nOn the command line: {', '.join(hints)}.") from error
         raise
+    if summary is not None and summary.rows_kept and recipe.split:
+        _warn_of_empty_splits(recipe.split, summary.splits)
+
+
+def _warn_of_empty_splits(shares: Sequence[float], written: Mapping[str, int]) -> None:
+    for name, share in zip(("train", "validation", "test"), shares, strict=True):
+        if share and not written.get(name):
+            click.echo(
+                f"No row came to the {name} split. Give it more than {share:g} in --split, or add rows.", err=True
+            )
 
 
 def _check(recipe: Recipe, given: set[str]) -> None:

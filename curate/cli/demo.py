@@ -55,3 +55,4 @@ def demo(context: click.Context, out: str) -> None:
         click.echo(f"\n# {title}\ncurate clean {' '.join(shown)}\n")
         with clean.make_context("clean", arguments, context.parent) as job:
             clean.invoke(job)
+    click.echo(f"\nOpen {os.path.join(out, 'report.html')} to see what was dropped, and why.")  # noqa: PTH118

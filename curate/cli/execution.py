@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 if TYPE_CHECKING:
-    from curate import Pipeline
+    from curate import Pipeline, Summary
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -52,7 +52,8 @@ class Execution:
         if self.ray is not None and self.workers:
             raise click.UsageError("--ray uses every CPU of the cluster, so --workers has no effect with it.")
 
-    def execute(self, pipeline: "Pipeline") -> None:
+    def execute(self, pipeline: "Pipeline") -> "Summary | None":
+        """A preview has no summary."""
         if self.preview is not None:
             pipeline.preview(self.preview)
             if self.out is not None:
@@ -71,3 +72,5 @@ class Execution:
                 summary=False,
             )
             click.echo(f"{summary}\nWritten to {self.out}.")
+            return summary
+        return None
