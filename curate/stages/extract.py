@@ -1,7 +1,8 @@
 """The main content of web pages, through trafilatura."""
 
+import warnings
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any, Literal
@@ -26,6 +27,14 @@ _WHOLE = r"(?s:.*)<(?:html|body)[\s>](?s:.*)(?:</html\s*>\s*$)"
 _CLOSING = (
     r"(?i)</(?:html|head|title|body|main|article|section|div|p|h[1-6]|li|td|pre|script|a)\s*>|<(?:html|body|p|br)[\s/>]"
 )
+
+
+@cache
+def _trafilatura() -> Any:
+    with warnings.catch_warnings():  # It looks for a SOCKS client, and we fetch nothing.
+        warnings.filterwarnings("ignore", "SOCKS support")
+        import trafilatura
+    return trafilatura
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,12 +96,10 @@ class MainContentExtractor(Stage):
         return pc.replace_with_mask(texts, is_html, extracted.cast(texts.type))
 
     def _extract(self, page: str, ledger: Ledger) -> str:
-        from trafilatura import extract
-
         if "<html" not in page[:4096].lower():  # trafilatura refuses a fragment with one element.
             page = f"<html><body>{page}</body></html>"
         try:
-            text = extract(
+            text = _trafilatura().extract(
                 page,
                 favor_precision=self.favor == "precision",
                 favor_recall=self.favor == "recall",

@@ -1,4 +1,6 @@
 import socket
+import subprocess
+import sys
 
 import pytest
 
@@ -79,6 +81,11 @@ def test_nothing_is_fetched(tmp_path):
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
             server.accept()
+
+
+def test_nothing_is_said_of_a_missing_socks_client():
+    script = "import sys; sys.modules['socks'] = None; from curate.stages.extract import _trafilatura; _trafilatura()"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr == ""
 
 
 def test_malformed_pages_do_not_end_the_run():
