@@ -51,6 +51,8 @@ def _from_files(name: str | os.PathLike[str]) -> "Tokenizer":
     files = ModelFiles(path.parent if alone else name)
     spec = files.json(path.name if alone else "tokenizer.json")
     if not isinstance(spec.get("model"), dict) or "vocab" not in spec["model"]:
+        if inner := sorted(str(found.parent) for found in path.glob("*/tokenizer.json")):
+            raise InputError(f"{name}: found no tokenizer.json. Did you mean {' or '.join(inner[:3])}?")
         raise InputError(
             f"{name}: found no tokenizer.json with a model in it. If the tokenizer has only other files, convert it: "
             "`transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder)`."

@@ -13,6 +13,7 @@ import yaml
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from curate import CurateError, Tokenize, sample
 from curate.cli import main as curate_main
 from curate_train import LoraConfig, PeftType, SFTConfig, load_model
 from curate_train.cli import output
@@ -89,7 +90,8 @@ def test_a_signal_stops_with_a_checkpoint_and_the_same_command_ends_as_an_unbrok
         assert "Stopped at step 2 of 4" in sft(code=143).stderr
     assert signal.getsignal(signal.SIGTERM) == handler
     assert "no result yet" in cli("chat", "--model", OUT, code=1).stderr
-    assert "learning_rate was 0.02 and is 0.5" in sft("--learning-rate", 0.5, code=1).stderr
+    refusal = sft("--learning-rate", 0.5, code=1).stderr
+    assert "learning_rate was 0.02 and is 0.5" in refusal and "On the command line: another --out." in refusal
     assert "at step 2 of 4" in cli("sft", "--config", OUT / "settings.yaml").stderr
     weights = "adapter/adapter_model.safetensors"
     torch.testing.assert_close(load_file(OUT / weights), load_file(Path("unbroken", weights)), rtol=0, atol=0)
@@ -123,7 +125,15 @@ def test_every_setting_is_a_flag_and_a_key_and_the_printed_config_reads_back(sft
         ("--config absent.yaml", "", 2, "absent.yaml cannot be read"),
         ("--method oft", "", 2, "invalid choice"),
         ("--method ia3 --adapter.r 4", "", 2, "unrecognized arguments: --adapter.r"),
-        ("--method adalora", "", 2, "required: adapter.total_steps"),
+        ("--method adalora", "", 2, "required: --adapter.total-steps"),
+        ("--lr 1 --epochs=2", "", 2, "--lr, did you mean --learning-rate?\nFor --epochs, did you mean --num-epochs?"),
+        ("--warmup_steps 1", "", 2, "did you mean --warmup-steps?"),
+        ("--weight-decy 1", "", 2, "did you mean --weight-decay?"),
+        ("--lora_alpha 1", "", 2, "did you mean --adapter.lora-alpha?"),
+        ("--adapter.rank 1", "", 2, "did you mean --adapter.r?"),
+        ("--adapter.colour 1", "", 2, "--adapter.colour 1\nSee"),
+        ("--config run.yaml", "learning-rat: 1", 2, "did you mean learning_rate?"),
+        ("--data run.yaml", "", 1, "`curate clean run.yaml --out DIR --tokenizer MODEL` makes one"),
         ("--method prefix_tuning --merge", "", 1, "cannot be merged"),
         ("--adapter.target-modules q_proj,v_proj", "", 1, "a list where it has several names"),
         ("--adapter.target-modules [q_proj,v_proj", "", 1, "a list where it has several names"),
@@ -146,6 +156,34 @@ def test_a_wrong_command_is_one_message_and_writes_nothing(sft, flags, text, cod
     Path("run.yaml").write_text(text)
     assert message in sft(*flags.split(), code=code).stderr
     assert list(Path().iterdir()) == [Path("run.yaml")]
+
+
+def test_a_wrong_folder_is_named_with_what_to_do_before_any_model_is_loaded(cli, packs):
+    def refusal(command, data, *flags):
+        return cli(command, "--model", "./absent", "--data", data, *flags, code=1).stderr
+
+    curate_main(["clean", str(sample.INSTRUCT), "--out", "all/text", "--dedup", "none"], standalone_mode=False)
+    tokenising = ["--dedup", "none", "--tokenizer", str(sample.TOKENIZER)]
+    curate_main(["clean", str(sample.PREFERENCE), "--out", "all/pairs", *tokenising], standalone_mode=False)
+    assert "Did you mean all/pairs or all/text?" in refusal("sft", "all")
+    for inner in ("data", "data/train", "data/train/part-00000000.parquet"):
+        assert "Did you mean all/pairs?" in refusal("dpo", f"all/pairs/{inner}")
+    assert "all/text is not tokenised" in refusal("sft", "all/text")
+    assert "holds conversations or documents, and dpo needs preference pairs" in refusal("dpo", packs)
+    assert "use one of: dpo, orpo" in refusal("sft", packs, "--eval-data", "all/pairs")
+    assert not Path("runs").exists()
+    assert "all/pairs holds preference pairs" in refusal("pretrain", packs, "--general-data", "all/pairs")
+    assert "There is no folder" in refusal("grpo", "all/pairs", "--reward.json")
+    Path("all/pairs/manifest.json").unlink()
+    assert "finish" in refusal("dpo", "all/pairs")
+
+
+def test_a_runs_folder_in_the_place_of_a_model_or_a_tokenizer_leads_to_its_result(sft):
+    sft("--max-steps", 1)
+    assert "holds a training run" in sft("--data", OUT, "--out", "second", code=1).stderr
+    for load in (load_model, lambda folder: Tokenize(folder)(["text"])):
+        with pytest.raises(CurateError, match="Did you mean runs/sft/adapter"):
+            load("runs/sft")
 
 
 def test_what_the_user_put_into_a_result_is_never_replaced(sft):

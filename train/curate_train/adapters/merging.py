@@ -26,7 +26,7 @@ def merge(
     if dtype is None and (lost := _share_rounded_away(layers, adapters)) > _TOLERATED_LOSS:
         logging.getLogger("curate").warning(
             f"The merged model is in FP32, as its own format would round away {lost:.0%} of the adapter's change. To "
-            "keep that format all the same, name it as dtype."
+            "keep that format all the same, name it as dtype (--dtype on the command line)."
         )
         dtype = torch.float32
     if dtype is not None:

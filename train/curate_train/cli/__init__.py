@@ -17,6 +17,12 @@ from curate_train.cli.quantize import quantize
 from curate_train.cli.targets import teacher_targets
 
 _OF_THE_EXTRA = {"jsonargparse", "safetensors", "torch", "transformers", "yaml"}
+# The library's messages name its arguments. These are their flags here.
+_FLAGS = {
+    "another checkpoint_dir": "another --out",
+    "give eval_data": "--eval-data or --evaluate false",
+    "give general_eval_data": "--general-eval-data or --evaluate-general false",
+}
 
 
 class _Warnings(logging.Handler):
@@ -34,7 +40,9 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except CurateError as error:
-            raise click.ClickException(printable(str(error))) from error
+            hints = [flag for words, flag in _FLAGS.items() if words in str(error)]
+            hint = f"\nOn the command line: {', '.join(hints)}." if hints else ""
+            raise click.ClickException(printable(str(error)) + hint) from error
         except ModuleNotFoundError as error:
             cause = error.__cause__ if isinstance(error.__cause__, ModuleNotFoundError) else error
             if (name := (cause.name or "").partition(".")[0]) not in _OF_THE_EXTRA:

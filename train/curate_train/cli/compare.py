@@ -17,7 +17,7 @@ from curate.errors import SettingError
 from curate.settings import check_number, refuse
 from curate_train.adapters.config import PeftConfig
 from curate_train.cli import options, output
-from curate_train.cli.general import check_exists
+from curate_train.cli.data import check_exists
 from curate_train.cli.small_model import HEAD_WIDTH, small_llama
 from curate_train.cli.train import hide_bars_in_logs, open_model
 from curate_train.comparison.plan import Comparison, make_plan

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from curate.errors import InputError
 from curate.settings import refuse
+from curate_train.cli.data import check_exists, check_kind
 from curate_train.loop.callbacks import Record
 from curate_train.trainers.pretraining import DEFAULT_RATIO
 
@@ -36,17 +35,12 @@ class GeneralFlags:
 
     def keywords(self, load: object) -> dict[str, Any]:
         check_exists(self.general_data, self.general_eval_data)
+        check_kind("pretrain", self.general_data, self.general_eval_data)
         return {
             "general_iterator": self.general_data,
             "domain_mix_ratio": self.domain_mix_ratio,
             "general_eval_data": self.evaluate_general and self.general_eval_data,
         }
-
-
-def check_exists(*folders: str | None) -> None:
-    for folder in filter(None, folders):
-        if "://" not in folder and not Path(folder).expanduser().exists():
-            raise InputError(f"{folder} does not exist. Give the output folder of a pipeline that tokenises.")
 
 
 def describe_mix(history: Sequence[Record]) -> list[str]:

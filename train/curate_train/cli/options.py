@@ -1,6 +1,7 @@
 """A training command's flags and YAML, which jsonargparse makes from the config classes and their docstrings."""
 
 import argparse
+import difflib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -32,6 +33,23 @@ _SELF_PLACED = (PeftType.IA3, PeftType.ADAPTER, PeftType.PREFIX_TUNING, PeftType
 _EXAMPLES = {"Sequence": "a list, such as '[lm_head,norm]'", "Mapping": "a mapping, such as '{name: value}'"}
 # What the parser says of the `None` in an optional flag's type hides what the flag takes.
 _OF_UNIONS = r"Does not validate against any .*? Errors: - | - Expected a <class 'NoneType'>| Given value type: <.*?>"
+_REQUIRED = "the following arguments are required: "
+_FLAG = r"--\w[\w.-]*"
+# What other trainers call a setting, where the spelling would not lead to ours.
+_CALLED_ELSEWHERE = {
+    "lr": "learning-rate",
+    "epochs": "num-epochs",
+    "steps": "max-steps",
+    "rank": "r",
+    "lora-r": "r",
+    "lora-rank": "r",
+    "alpha": "lora-alpha",
+    "output": "out",
+    "output-dir": "out",
+    "dataset": "data",
+    "model-name-or-path": "model",
+    "per-device-train-batch-size": "batch-size",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,7 +121,38 @@ class _Parser(ArgumentParser):
         message = re.sub(_OF_UNIONS, "", " ".join(message.split())).replace(" Given value: ", ", and got ")
         for kind, example in _EXAMPLES.items():
             message = message.replace(f"a <class 'collections.abc.{kind}'>", example)
-        raise _UsageError(f"{printable(message)}\nSee `{self.prog} --help`.") from ex
+        if message.startswith(_REQUIRED):
+            message = _REQUIRED + ", ".join(map(_flag, message.removeprefix(_REQUIRED).split(", ")))
+        lines = [printable(message), *self._suggestions(message), f"See `{self.prog} --help`."]
+        raise _UsageError("\n".join(lines)) from ex
+
+    def _suggestions(self, message: str) -> list[str]:
+        flags = [flag for action in self._actions for flag in action.option_strings if re.fullmatch(_FLAG, flag)]
+        if message.startswith("unrecognized arguments:"):
+            meant = {typed: _nearest(typed, flags) for typed in re.findall(rf"(?<= ){_FLAG}", message)}
+        elif key := re.search(r"[Oo]ption '([\w.-]+)' is not accepted", message):
+            near = _nearest(_flag(key[1]), flags)
+            meant = {key[1]: near and near.removeprefix("--").replace("-", "_")}
+        else:
+            return []
+        return [f"For {typed}, did you mean {flag}?" for typed, flag in meant.items() if flag and flag != typed]
+
+
+def _flag(key: str) -> str:
+    return f"--{key.removeprefix('--').replace('_', '-')}"
+
+
+def _nearest(typed: str, flags: Sequence[str]) -> str | None:
+    """A flag is also known by its last part, since `--adapter.` is easily left out."""
+    known = {flag[2:].rpartition(".")[2]: flag for flag in flags} | {flag[2:]: flag for flag in flags}
+    name = _flag(typed)[2:]
+    last = name.rpartition(".")[2]
+    for candidate in (name, _CALLED_ELSEWHERE.get(last), last):
+        if candidate in known:
+            return known[candidate]
+    # Compared whole, all of a group's flags would be close to each other.
+    close = difflib.get_close_matches(last, [each for each in known if "." not in each], n=1, cutoff=0.75)
+    return known[close[0]] if close else None
 
 
 def new_parser(command: str, usage: str, summary: str) -> ArgumentParser:

@@ -44,10 +44,14 @@ def results(out: Path) -> list[Path]:
     return [out / name for name in (ADAPTER, MODEL) if (out / name).exists() or (out / name).is_symlink()]
 
 
+def is_run(folder: Path) -> bool:
+    return (folder / _MARK).is_file()
+
+
 def model_in(name: str) -> str:
     """The result within a run's folder. A folder becomes absolute, so that an adapter finds its base from anywhere."""
     folder = Path(name).expanduser()
-    if (folder / _MARK).is_file():
+    if is_run(folder):
         if not (found := results(folder)):
             raise SettingError(f"The run in {name} has no result yet. Its command continues it.")
         folder = found[0]

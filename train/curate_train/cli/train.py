@@ -23,7 +23,8 @@ from curate_train.adapters.model import PeftModel
 from curate_train.adapters.qlora import QLoraConfig
 from curate_train.cli import output
 from curate_train.cli.commands import Training
-from curate_train.cli.general import check_exists, describe_mix
+from curate_train.cli.data import check_exists, check_kind
+from curate_train.cli.general import describe_mix
 from curate_train.cli.launch import joined
 from curate_train.cli.options import Job, Options, parse_options
 from curate_train.loop import ranks
@@ -39,14 +40,14 @@ _DTYPES = {"auto": None, "bf16": torch.bfloat16, "fp32": torch.float32}
 def run_command(command: str, training: Training, arguments: list[str]) -> None:
     trainer_type, options = getattr(curate_train, training.trainer), parse_options(command, training, arguments)
     with joined(options.config.device):
-        _run(trainer_type, options)
+        _run(command, trainer_type, options)
 
 
-def _run(trainer_type: Any, options: Options) -> None:
+def _run(command: str, trainer_type: Any, options: Options) -> None:
     """Every process trains, and the first alone owns the folder."""
     job, config, out = options.job, options.config, Path(options.job.out).expanduser()
     source = output.model_in(job.model)
-    _check(options, source, out)
+    _check(command, options, source, out)
     hide_bars_in_logs()
     with ExitStack() as stack:
         ranks.on_first(lambda: stack.enter_context(output.claimed(out)))
@@ -73,9 +74,10 @@ def _run(trainer_type: Any, options: Options) -> None:
     show_summary(run, out)
 
 
-def _check(options: Options, source: str, out: Path) -> None:
+def _check(command: str, options: Options, source: str, out: Path) -> None:
     """What can be seen before a model is loaded."""
     check_exists(options.job.data, options.job.eval_data)
+    check_kind(command, options.job.data, options.job.eval_data)
     config = options.config
     for name, path in (("model", source), ("checkpoint_dir", config.checkpoint_dir), ("log_dir", config.log_dir)):
         for result in (out / output.ADAPTER, out / output.MODEL):

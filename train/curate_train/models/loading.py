@@ -62,7 +62,14 @@ def load_model(
         base = read_base(partial(load_model, device=device), folder, files.read_adapter(folder), **settings)
         return _with_adapter(base, folder)
     source = str(name if folder is None else folder.absolute())
-    with explained(f"{name} could not be loaded as a causal language model"):
+    if folder is not None and not (folder / "config.json").is_file():
+        inner = sorted(
+            {str(path.parent) for file in ("config.json", files.CONFIG) for path in folder.glob(f"*/{file}")}
+        )
+        advice = f"Did you mean {' or '.join(inner[:3])}?" if inner else "Give a model's folder, or an adapter's."
+        raise InputError(f"{name} could not be loaded: it has no config.json. {advice}")
+    subject = f"{name} is not a folder, and from the hub it" if folder is None else name
+    with explained(f"{subject} could not be loaded as a causal language model"):
         config = AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=False)
         loader = AutoModelForImageTextToText if reads_images(config) else AutoModelForCausalLM
         model, missing = read_model(loader, source, config, **settings)

@@ -123,7 +123,8 @@ class ContinuedPretrainingWorkflow(SFTTrainingPipeline):
             if given is None and split is None and not has_split(source, "validation"):
                 raise InputError(
                     f"The {name} data has no validation split, so its held-out loss cannot be measured. Put "
-                    f"StratifiedSplitter in its pipeline, give {_HELD_OUT_BY[name]}, or turn evaluation off."
+                    "StratifiedSplitter in its pipeline (--split in `curate clean`) with a share large enough for a "
+                    f"row, give {_HELD_OUT_BY[name]}, or turn evaluation off."
                 )
             if given is not False:
                 own = split if name == "domain" or given is None else None
