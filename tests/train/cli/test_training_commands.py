@@ -179,7 +179,7 @@ def test_a_wrong_folder_is_named_with_what_to_do_before_any_model_is_loaded(cli,
 
 
 def test_a_runs_folder_in_the_place_of_a_model_or_a_tokenizer_leads_to_its_result(sft):
-    sft("--max-steps", 1)
+    assert "Trained for 1 step." in sft("--max-steps", 1).stdout
     assert "holds a training run" in sft("--data", OUT, "--out", "second", code=1).stderr
     for load in (load_model, lambda folder: Tokenize(folder)(["text"])):
         with pytest.raises(CurateError, match="Did you mean runs/sft/adapter"):

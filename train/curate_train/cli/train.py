@@ -145,7 +145,7 @@ def hide_bars_in_logs() -> None:
 
 
 def show_summary(run: TrainingRun, out: Path) -> None:
-    lines = [f"Trained for {run.step:,} steps{', and stopped early' * (run.stopped == 'early')}."]
+    lines = [f"Trained for {run.step:,} step{'s' * (run.step != 1)}{', and stopped early' * (run.stopped == 'early')}."]
     if skipped := sum("skipped" in record for record in run.history):
         lines.append(f"{skipped:,} of them were skipped; metrics.jsonl says why.")
     lines += describe_mix(run.history)
