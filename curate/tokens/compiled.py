@@ -28,6 +28,8 @@ class CompiledEncoder:
         affixed = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
         if "merges" not in model or affixed or model.get("dropout"):
             raise Unsupported("another model")
+        if len(set(model["vocab"].values())) < len(model["vocab"]):  # Merges go by id, and cuts by spelling.
+            raise Unsupported("tokens that share an id")
         self._scheme = scheme_of(backend, model["vocab"])
         self._wholes = _added_tokens(backend, self._scheme)
         self._pairs = _byte_pairs(model, self._scheme)
@@ -66,7 +68,9 @@ def _added_tokens(backend: Any, scheme: Scheme) -> list[WholeTokens]:
 
 def _byte_pairs(model: Mapping[str, Any], scheme: Scheme) -> BytePairs:
     ids: dict[str, int] = model["vocab"]
-    pairs = (pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"])
+    # The library takes any such line for the heading of merges.txt, wherever it stands.
+    lines = (pair for pair in model["merges"] if not (isinstance(pair, str) and pair.startswith("#version")))
+    pairs = (pair.split(" ") if isinstance(pair, str) else pair for pair in lines)
     try:
         merges = np.array([n for left, right in pairs for n in (ids[left], ids[right], ids[left + right])], np.int64)
     except (KeyError, ValueError):

@@ -1,6 +1,8 @@
 """How a template lays out a usual conversation of some length, so that many can be rendered at once."""
 
+import re
 import threading
+from contextlib import suppress
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
@@ -16,6 +18,7 @@ from curate.tokens.turns import TurnFinder
 # Finding a layout takes about ten renderings, which few conversations of a greater length would share.
 _MOST_MESSAGES = 128
 _MARGINS = ("\n", "\n\n", " ", " \t\r\n\n\n ")
+_MOST_MARGINS = 24  # Each costs two renderings.
 
 
 class Layout(NamedTuple):
@@ -80,4 +83,15 @@ class Layouts:
 
         if layout.filled(marks) != (text, edges) or not holds(""):
             return None
-        return layout._replace(takes_margins=all(map(holds, _MARGINS)))
+        margins = self._margins(roles, layout)
+        return layout._replace(takes_margins=len(margins) <= _MOST_MARGINS and all(map(holds, margins)))
+
+    def _margins(self, roles: list[str], layout: Layout) -> list[str]:
+        """With the template's own white space: a content that has the same may be taken for a turn's opening."""
+        if not layout.edges:
+            return list(_MARGINS)
+        own, asked = list(layout.literals), roles[: roles.index("assistant")]
+        with suppress(Unusable):
+            own.append(self._rendered(asked, list(map(mark, range(len(asked)))), True)[0])
+        runs = {run for text in own for run in re.findall(r"\s+", text)}
+        return sorted({*_MARGINS, *runs, *"".join(runs)})

@@ -127,3 +127,22 @@ def test_turns_that_end_in_white_space_alone(sample):
     source = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n\n{% endfor %}"
     source += "{{ 'assistant: A' if add_generation_prompt }}"
     assert share_at_once(Tokenize(sample, chat_template=source), ROWS) > 0.3
+
+
+@pytest.mark.parametrize(
+    ("header", "cue", "question", "answer"),
+    [
+        ("A:", "A:\\t", "Say", "\tit"),
+        ("A:", "A:\\r\\n<think>", "Say", "\r\nit"),
+        ("A:", "A:\u3000", "Say", "\u3000it"),
+        ("\xa0", "\xa0", "Say\xa0", "it"),
+    ],
+)
+def test_a_margin_that_repeats_the_templates_own_white_space(sample, header, cue, question, answer):
+    turn = f"m.content if m.role == 'user' else '{header}' + m.content + '<|im_end|>'"
+    source = f"{{% for m in messages %}}{{{{ {turn} }}}}{{% endfor %}}{{{{ '{cue}' if add_generation_prompt }}}}"
+    rows = [
+        {"messages": [{"role": "user", "content": asked}, {"role": "assistant", "content": said}]}
+        for asked, said in [(question, answer), ("Say", "it")]
+    ]
+    assert share_at_once(Tokenize(sample, chat_template=source), rows) == 0.5
