@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from curate.engine.summary import Summary
-    from curate.errors import CurateError
-    from curate.executors.local import LocalExecutor
+    from curate.errors import CurateError, InputError
     from curate.executors.ray import RayExecutor
     from curate.generation.endpoint import Endpoint
     from curate.io.read import read
@@ -63,12 +62,12 @@ _HOMES = {
     "Generate": "stages.generate",
     "GopherQualityFilter": "stages.gopher",
     "GopherRepetitionFilter": "stages.gopher",
+    "InputError": "errors",
     "InstructionDataFormatter": "stages.formatter",
     "LanguageFilter": "stages.language",
     "Ledger": "ledger",
     "LengthBucketer": "stages.bucket",
     "LengthDifficultyScorer": "stages.difficulty",
-    "LocalExecutor": "executors.local",
     "MainContentExtractor": "stages.extract",
     "Map": "stages.functions",
     "MinHasher": "minhasher",
@@ -111,12 +110,12 @@ __all__ = [
     "Generate",
     "GopherQualityFilter",
     "GopherRepetitionFilter",
+    "InputError",
     "InstructionDataFormatter",
     "LanguageFilter",
     "Ledger",
     "LengthBucketer",
     "LengthDifficultyScorer",
-    "LocalExecutor",
     "MainContentExtractor",
     "Map",
     "MinHasher",

@@ -47,12 +47,13 @@ class Example(NamedTuple):
 
 
 class Ledger:
-    """Collects one stage's dropped rows and counts. Details pass through the scrubbers of `redactors`.
+    """What `Stage.process` is given, to record its dropped rows and counts. Only the engine builds one.
 
-    Samples and measures are kept only if it is `reported`.
+    A stage that `is_costly` also finds its `memo` here.
     """
 
     def __init__(self, stage: str, redactors: Sequence["Stage"] = (), reported: bool = True) -> None:
+        """Details pass through the scrubbers of `redactors`. Samples and measures are kept only if it is `reported`."""
         self.stage, self._redactors, self.reported = stage, redactors, reported
         self.memo: Memo | None = None  # The run's, for a stage that `is_costly`.
         self._draws = 0

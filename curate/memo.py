@@ -7,6 +7,7 @@ import fcntl
 import json
 import logging
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -15,7 +16,7 @@ from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
-from curate.errors import InputError
+from curate.errors import InputError, SettingError
 
 FORMAT_VERSION = 1
 _SLOTS, _FRESH = "slots", "fresh"
@@ -50,6 +51,8 @@ class Memo:
     @contextmanager
     def entry(self, key: str) -> Iterator[Entry]:
         """`key` is a hash in hexadecimal."""
+        if not isinstance(key, str) or not re.fullmatch("[0-9a-f]{8,128}", key):  # It names a file.
+            raise SettingError(f"A key of ledger.memo must be a hash, as hexdigest() gives it, not {key!r:.80}.")
         name = f"{key[:2]}/{key}.jsonl"
         with self.lock(name) as file:
             entry = Entry(file)

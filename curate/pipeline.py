@@ -209,7 +209,7 @@ def _checked_for(destination: Destination, steps: list[Step], source: Source) ->
 def _executor(workers: int | None, executor: Executor | None, memory_limit: int | None) -> Executor:
     if executor is not None:
         if isinstance(executor, type) or not hasattr(executor, "workers_per_machine"):
-            raise SettingError(f"executor must be like RayExecutor(address) or LocalExecutor(2), not {executor!r}.")
+            raise SettingError(f"executor must be like RayExecutor(address), not {executor!r}. Or pass workers.")
         if workers is not None:
             raise SettingError("Pass workers or executor, not both.")
         return executor

@@ -53,7 +53,11 @@ class Stage(ABC):
 
     @property
     def is_costly(self) -> bool:
-        """Whether a row costs money or seconds. If so, the check tries few, and `ledger.memo` can keep each result."""
+        """Whether a row costs money or seconds. If so, the check tries few, and `ledger.memo` can keep each result.
+
+        `with ledger.memo.entry(key) as entry:` gives the dicts that were kept as `entry.records`, and `entry.add` keeps
+        one more, of JSON data. `key` is the `hexdigest()` of all that shapes the result, the stage's settings too.
+        """
         return False
 
     def scrubber(self) -> Callable[[pa.Array], pa.Array] | None:

@@ -26,13 +26,32 @@ HEADER = "# The public interface. `python tests/interface_text.py` rewrites this
 PACKAGES = {"curate": "curate", "curate_train": "curate-train"}
 # Users get these from calls, and never import or build them. Each has the members that are promised, or None for all.
 RETURNED = {
+    "curate.engine.accounts.StageCounts": ("name", "rows_in", "rows_out", "rows_added", "dropped", "counts"),
+    "curate.engine.trial.Trial": None,
+    "curate.memo.Entry": None,
+    "curate.memo.Memo": ("entry",),
     "curate.preview.Preview": None,
     "curate_train.adapters.cache.CacheStats": None,
+    "curate_train.adapters.layer.AdaptedLayer": ("adapter", "base_layer"),
+    "curate_train.adapters.layer.Adapter": ("merge_weights",),
     "curate_train.adapters.served.ServedModel": ("forward", "generate", "unload", "wrapped"),
     "curate_train.graph.exported.OptimizedGraph": ("forward", "graph_for", "model"),
     "curate_train.loop.hooks.StepHooks": None,
     "curate_train.steering.generation.Reply": None,
     "curate_train.transfer.features.Features": ("path", "shapes", "reused"),
+}
+# Likewise, but they are exported, for annotations.
+_HANDED_OUT = {
+    "curate.Ledger": ("count", "drop", "measure", "memo", "record"),
+    "curate.Summary": None,
+    "curate_train.Restored": None,
+    "curate_train.TrainingRun": None,
+}
+# Only the engine and the commands call these, also in subclasses.
+_INTERNAL = {
+    "RayExecutor": {"__enter__", "__exit__", "map", "workers", "workers_per_machine"},
+    "LoopConfig": {"logs"},
+    "PeftConfig": {"resolved"},
 }
 _SPECIAL = {f"__{name}__" for name in ("call", "iter", "len", "getitem", "contains", "enter", "exit")}
 # torch's own, which our classes only fill in.
@@ -131,6 +150,7 @@ def _members(kind):
             yield from (f"attribute {each.name}" for each in dataclasses.fields(kind) if not each.name.startswith("_"))
     taken = {*getattr(kind, "__members__", ()), *_TORCHS}
     taken |= {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
+    taken |= {name for each in kind.__mro__ for name in _INTERNAL.get(each.__name__, ())}
     assigned = {name: None for each in kind.__mro__ if is_ours(each) for name in _assigned(each)}
     for name, value in sorted((assigned | own_members(kind)).items()):
         function = getattr(value, "__func__", value)
@@ -148,6 +168,14 @@ def name_in(member):
     return member.split()[1].partition("(")[0]
 
 
+def _read_members(kind, promised):
+    """Of a class that users never build, so that it can gain a field anywhere."""
+    for member in _members(kind):
+        word, name = member.split()[0], name_in(member)
+        if word not in ("order", "choices") and name != "__init__" and (promised is None or name in promised):
+            yield f"attribute {name}" if word == "field" else member
+
+
 def _entry(head, members, base=None, inherited=()):
     return [head + (f" [{base}]" if base else ""), *(f"    {each}" for each in members if each not in inherited)]
 
@@ -157,15 +185,15 @@ def _python():
     for value, name in names.items():
         if not inspect.isclass(value):
             yield from _entry(f"function {name}", [f"def __call__{_signature(value)}"])
+        elif name in _HANDED_OUT:
+            yield from _entry(f"class {name}", _read_members(value, _HANDED_OUT[name]))
         elif base := next((each for each in value.__mro__[1:] if each in names), None):
             members, inherited = list(_members(value)), list(_members(base))
             yield from _entry(f"class {name}", members, f"class {names[base]}", inherited)
         else:
             yield from _entry(f"class {name}", _members(value))
     for kind, promised in returned():
-        members = [each for each in _members(kind) if name_in(each) != "__init__"]
-        members = [each for each in members if promised is None or name_in(each) in promised]
-        yield from _entry(f"returned {kind.__name__}", members)
+        yield from _entry(f"returned {kind.__name__}", _read_members(kind, promised))
 
 
 def _click_flags(command):

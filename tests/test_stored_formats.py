@@ -8,11 +8,13 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
+from click.testing import CliRunner
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import curate_train as ct
-from curate import CurateError, Pipeline, Tokenize, read, verify
+from curate import CurateError, MinHasher, PiiRedactor, Pipeline, StratifiedSplitter, Tokenize, read, verify
 from curate_train.cli import main
 from curate_train.reporting.jsonl import MetricsFile
 from curate_train.trainers import trainer
@@ -171,6 +173,33 @@ def test_what_other_programs_read_is_still_written_byte_for_byte(format):
         for folder in ("now", STORED / "outputs" / format)
     )
     assert stored and now == stored
+
+
+def test_a_seed_still_holds_the_same_rows_out():
+    rows = StratifiedSplitter("kind")([{"text": str(n), "kind": n % 2} for n in range(20)])
+    held_out = {n: row["_split"] for n, row in enumerate(rows) if row["_split"] != "train"}
+    assert held_out == {1: "test", 2: "test", 6: "validation", 15: "validation"}
+
+
+def test_a_text_still_has_the_same_signature():
+    signature = MinHasher(4, 2).signature("The quick brown fox jumps")
+    assert signature.tolist() == [190533840, 1514902462, 942253552, 1254044329]
+
+
+def test_a_key_still_gives_the_same_stand_ins():
+    values = ["ann@corp.io", "call (415) 867-5309", "8.8.4.4", "4111 1111 1111 1111"]
+    stand_ins = ["user-96dd09561826@example.com", "call 555-046-8843", "240.189.161.24", "0000-1557-4348-6201"]
+    assert PiiRedactor(action="replace", key="a secret of some length")(values) == stand_ins
+
+
+def test_a_recipe_keeps_its_values_and_one_with_a_later_setting_is_refused():
+    recipe = Path(shutil.copy(STORED / "command/settings.yaml", "."))
+    stored, command = yaml.safe_load(recipe.read_text()), ["sft", "--config", str(recipe), "--print-config"]
+    now = yaml.safe_load(CliRunner().invoke(main, command).stdout)
+    assert now.pop("fp8").items() >= stored.pop("fp8").items() and now.items() >= stored.items()
+    recipe.write_text(f"{recipe.read_text()}added_later: 1\n")
+    refused = CliRunner().invoke(main, command)
+    assert refused.exit_code == 2 and "added_later" in refused.stderr
 
 
 @pytest.mark.slow

@@ -108,7 +108,7 @@ class Connection:
             self._paused_until = max(self._paused_until, now + seconds)
 
     def _try(self, body: dict[str, Any]) -> Answer:
-        url, key = self._endpoint.url, self._endpoint.key()
+        url, key = self._endpoint.url, self._endpoint._key()
         response, data = self._exchange(body, key)
         status, lack = response.status_code, ""
         if status == 200:

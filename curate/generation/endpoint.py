@@ -64,7 +64,7 @@ class Endpoint:
                 raise SettingError(f"Endpoint: extra cannot set {name!r}, which comes from Generate's settings.")
         object.__setattr__(self, "extra", extra)
 
-    def key(self) -> str | None:
+    def _key(self) -> str | None:
         """The value of the variable `key_env`, or None if none is named. An unset or malformed key is an error."""
         if self.key_env is None:
             return None

@@ -101,7 +101,7 @@ def _name_classes(observed: Observed, columns: Sequence[str], run: Run) -> None:
 
 def _decoded(run: Run) -> list[tuple[str, list[tuple[str, bool | None]]]]:
     """The first row written. None marks where a pack's next sequence starts."""
-    spell = next((step.stage.spell for step in reversed(run.steps) if hasattr(step.stage, "spell")), None)
+    spell = next((step.stage._spell_ids for step in reversed(run.steps) if hasattr(step.stage, "_spell_ids")), None)
     if spell is None or not (parts := run.entries("parts")):
         return []
     [row] = run.scheduler.executor.map(_first_tokens, [parts[0]["path"]], runs_python=False)

@@ -33,7 +33,7 @@ class C4Filter(RuleFilter):
     A limit of None turns its rule off.
     """
 
-    prefix: ClassVar[str] = "c4"
+    _prefix: ClassVar[str] = "c4"
 
     remove_citations: bool = True
     require_terminal_punctuation: bool = True

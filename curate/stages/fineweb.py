@@ -20,7 +20,7 @@ from curate_kernels.cpu.words import split_words
 class FineWebFilter(RuleFilter):
     """Drop pages that are mostly menus, lists or repeated lines. A limit of None turns its rule off."""
 
-    prefix: ClassVar[str] = "fineweb"
+    _prefix: ClassVar[str] = "fineweb"
 
     min_punctuated_lines: float | None = 0.12
     max_short_lines: float | None = 0.67

@@ -29,12 +29,12 @@ class InstructionDataFormatter(Stage):
 
     The shape is recognised row by row. `columns` maps the names that shapes use to yours, as in
     `{"prompt": "question", "completion": "answer"}`, or to None for a column that is not what its name suggests.
-    `system_prompt` opens the rows that have none. With a `template`, conversations are also rendered to `text`.
-    `alternate=False` keeps rows where user and assistant do not take turns.
+    `system_prompt` opens the rows that have none. With a `chat_template`, conversations are also rendered to
+    `text`. `alternate=False` keeps rows where user and assistant do not take turns.
     An Open Assistant tree gives its best-ranked conversation, or with `tree_paths="all"` one for each branch.
     """
 
-    template: ChatTemplate | str | None = None
+    chat_template: ChatTemplate | str | None = None
     _: KW_ONLY
     system_prompt: str | None = None
     columns: ColumnMap | None = None
@@ -42,7 +42,7 @@ class InstructionDataFormatter(Stage):
     tree_paths: Literal["best", "all"] = "best"
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "template", as_template(self, "template"))
+        object.__setattr__(self, "chat_template", as_template(self, "chat_template"))
         if self.system_prompt is not None and not (isinstance(self.system_prompt, str) and self.system_prompt.strip()):
             refuse(self, "system_prompt", "some text, or None")
         if self.columns is not None and not (
@@ -69,7 +69,7 @@ class InstructionDataFormatter(Stage):
             )
 
     def facts(self) -> dict[str, Any]:
-        return self.template.facts() if isinstance(self.template, ChatTemplate) else {}
+        return self.chat_template.facts() if isinstance(self.chat_template, ChatTemplate) else {}
 
     def process(self, batch: pa.RecordBatch, ledger: Ledger) -> pa.RecordBatch:
         batch = mapped(batch, self.columns or {})
@@ -86,8 +86,8 @@ class InstructionDataFormatter(Stage):
         result = concat(parts)
         if sum(len(part) > 0 for part in parts) > 1:
             result = take(result, np.argsort(np.concatenate(parents), kind="stable"))
-        if isinstance(self.template, ChatTemplate) and len(result):
-            result = _rendered(result, self.template, ledger)
+        if isinstance(self.chat_template, ChatTemplate) and len(result):
+            result = _rendered(result, self.chat_template, ledger)
         return tidied(restored(result))
 
     def _by_row(self, batch: pa.RecordBatch, ledger: Ledger) -> tuple[pa.RecordBatch, list[int]]:

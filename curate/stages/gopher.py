@@ -29,7 +29,7 @@ class GopherQualityFilter(RuleFilter):
     for each row. `min_stop_words` counts different ones.
     """
 
-    prefix: ClassVar[str] = "gopher_quality"
+    _prefix: ClassVar[str] = "gopher_quality"
 
     min_words: int | None = 50
     max_words: int | None = 100_000
@@ -97,7 +97,7 @@ class GopherRepetitionFilter(RuleFilter):
     n-gram counts, and overlaps count once. `count_first=False` leaves out the first occurrence, as datatrove does.
     """
 
-    prefix: ClassVar[str] = "gopher_repetition"
+    _prefix: ClassVar[str] = "gopher_repetition"
 
     max_duplicate_paragraphs: float | None = 0.3
     max_duplicate_paragraph_chars: float | None = 0.2

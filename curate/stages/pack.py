@@ -4,7 +4,7 @@ The corpus is cut into windows of rows, split by split, and each window is packe
 spreads the work, at the price of about one part-filled pack for each window.
 """
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -54,6 +54,7 @@ class SequencePacker(CorpusStage):
     """
 
     max_length: int = 2048
+    _: KW_ONLY
     overflow: Literal["drop", "truncate", "error"] = "drop"
 
     def __post_init__(self) -> None:

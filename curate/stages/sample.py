@@ -33,8 +33,8 @@ _DEFAULT_COPIES = 20  # A batch grows by this factor at most.
 
 @dataclass(frozen=True, kw_only=True)
 class _QuotaStage(CorpusStage):
-    prefix: ClassVar[str]
-    reason: ClassVar[str]
+    _prefix: ClassVar[str]
+    _reason: ClassVar[str]
 
     splits: str | Sequence[str] | None = DEFAULT_SPLIT
     seed: int = 42
@@ -77,8 +77,8 @@ class _QuotaStage(CorpusStage):
         unwanted = to_numpy(verdicts.column(COPIES)) == 0
         ledger.count("in_other_splits", int((to_numpy(verdicts.column(QUOTA)) < 0).sum()))
         if not self.annotate:
-            return ledger.drop(batch, unwanted, self.reason, **detail)
-        return annotated(self, batch, **{f"{self.prefix}_reason": flagged({self.reason: unwanted}, ledger)})
+            return ledger.drop(batch, unwanted, self._reason, **detail)
+        return annotated(self, batch, **{f"{self._prefix}_reason": flagged({self._reason: unwanted}, ledger)})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,8 +90,8 @@ class Sampler(_QuotaStage):
     column of counts, for rows that are not tokenised.
     """
 
-    prefix: ClassVar[str] = "sample"
-    reason: ClassVar[str] = "not_sampled"
+    _prefix: ClassVar[str] = "sample"
+    _reason: ClassVar[str] = "not_sampled"
 
     rows: int | None = None
     tokens: int | None = None
@@ -167,7 +167,7 @@ class Sampler(_QuotaStage):
                     split, cutoff = splits.dictionary[code].as_py(), cutoffs[rows[0]]
                     name = self._ranked_by + f" in {split}" * (split != DEFAULT_SPLIT)
                     limit = {"high" if self.keep_highest is None else "low": cutoff if np.isfinite(cutoff) else None}
-                    ledger.measure(name, values[rows], reason=self.reason, **limit)
+                    ledger.measure(name, values[rows], reason=self._reason, **limit)
         return self._carry_out(batch, verdicts, ledger, **detail)
 
 
@@ -179,8 +179,8 @@ class ClassBalancer(_QuotaStage):
     no row more than `max_copies` times. Each of `splits` is balanced on its own, and the others pass untouched.
     """
 
-    prefix: ClassVar[str] = "balance"
-    reason: ClassVar[str] = "class_over_quota"
+    _prefix: ClassVar[str] = "balance"
+    _reason: ClassVar[str] = "class_over_quota"
 
     by: str | Sequence[str]
     _: KW_ONLY
@@ -261,7 +261,7 @@ class ClassBalancer(_QuotaStage):
 
     def apply(self, batch: pa.RecordBatch, verdicts: pa.RecordBatch, ledger: Ledger) -> pa.RecordBatch:
         copies, quotas, sizes = (to_numpy(verdicts.column(name)) for name in (COPIES, QUOTA, TOTAL))
-        ledger.measure("class_rows", sizes[quotas >= 0], high=self.cap, reason=self.reason)
+        ledger.measure("class_rows", sizes[quotas >= 0], high=self.cap, reason=self._reason)
         batch = self._carry_out(batch, verdicts, ledger, class_rows=sizes, quota=quotas)
         if not self.oversample:
             return batch

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -31,6 +31,7 @@ class StratifiedSplitter(CorpusStage):
     """
 
     by: str | Sequence[str] | None = None
+    _: KW_ONLY
     train: float = 0.8
     validation: float = 0.1
     test: float = 0.1

@@ -33,7 +33,7 @@ class TextQualityFilter(RuleFilter):
     the text is, and None decides for each row. A limit of None turns its rule off.
     """
 
-    prefix: ClassVar[str] = "quality"
+    _prefix: ClassVar[str] = "quality"
 
     min_tokens: int | None = 50
     max_tokens: int | None = 8192

@@ -100,7 +100,7 @@ class Tokenize(Stage):
         template = given.source if isinstance(given, ChatTemplate) else self._tokenizer.chat_template
         return vocabulary_note(self._tokenizer.facts() | {"chat_template": template})
 
-    def spell(self, ids: Sequence[int]) -> str:
+    def _spell_ids(self, ids: Sequence[int]) -> str:
         """The text of these ids, for the report."""
         spellings = self._tokenizer.encoder.spellings
         known = spellings.view(pa.binary()).take(to_arrow(np.clip(ids, 0, len(spellings) - 1)))

@@ -44,7 +44,7 @@ def joined(parts: Iterable[Measures]) -> Measures:
 class RuleFilter(Stage):
     """Drops a row under the first rule that it fails. With `annotate` it keeps all, and adds columns instead."""
 
-    prefix: ClassVar[str]
+    _prefix: ClassVar[str]
 
     columns: Columns = None
     annotate: bool = False
@@ -101,8 +101,8 @@ class RuleFilter(Stage):
             return (batch if passed.all() else batch.filter(to_arrow(passed))), passed
         ledger.count("flagged", int((~passed).sum()))
         reasons = to_arrow([NO_TEXT, *(rule.reason for rule in rules)]).take(_with_nulls(verdicts, passed))
-        columns = {f"{self.prefix}_{name}": _with_nulls(values, np.isnan(values)) for name, values in measures.items()}
-        return annotated(self, batch, **{f"{self.prefix}_reason": reasons}, **columns), passed
+        columns = {f"{self._prefix}_{name}": _with_nulls(values, np.isnan(values)) for name, values in measures.items()}
+        return annotated(self, batch, **{f"{self._prefix}_reason": reasons}, **columns), passed
 
 
 def _with_nulls(values: Any, missing: Bools) -> pa.Array:

@@ -174,12 +174,14 @@ def test_unusable_rows_are_dropped_with_their_line(row, reason):
 
 @given(st.lists(st.sampled_from([row for row, _ in SHAPES + UNUSABLE]), min_size=1, max_size=6))
 def test_a_row_comes_out_the_same_in_any_company(rows):
+    if any("instruction" in row or "question" in row for row in rows):  # Beside these, it is a prompt for RL.
+        rows = [row for row in rows if row != {"prompt": "Q", "response": None}]
     if any("label" in row or "kto_tag" in row for row in rows):  # Beside these, no label is a null label.
         rows = [row if "kto_tag" in row else {"label": "maths", **row} for row in rows]
     batch, stage = batch_of(rows), InstructionDataFormatter("chatml")
     together = stage.process(batch, Ledger(""))
     apart = concat([stage.process(batch[row : row + 1], Ledger("")) for row in range(len(rows))])
-    assert filled(together) == filled(apart) == [out for row in rows for out in run(row, template="chatml")[0]]
+    assert filled(together) == filled(apart) == [out for row in rows for out in run(row, chat_template="chatml")[0]]
     assert not len(together) or set(together.schema.names) == set(apart.schema.names)
 
 

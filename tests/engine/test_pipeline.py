@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-from curate import CurateError, Filter, LocalExecutor, Map, Pipeline, SequencePacker, Stage, StratifiedSplitter, read
+from curate import CurateError, Filter, Map, Pipeline, SequencePacker, Stage, StratifiedSplitter, read
+from curate.executors.local import LocalExecutor
 from curate.io import shards
 from curate.stage import CorpusStage
 

@@ -13,7 +13,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import curate
-from curate import CurateError, LocalExecutor, Map, Pipeline, read
+from curate import CurateError, Map, Pipeline, read
+from curate.executors.local import LocalExecutor
 from curate.io import lease
 from curate.io.destination import Destination
 

@@ -120,7 +120,7 @@ def test_annotating_keeps_every_row_and_gives_the_same_verdicts(kind):
     rows = [{"text": text, "id": n} for n, text in enumerate([prose(1) + "\nMenu", "ab ab ab ab", None, ""])]
     annotated = kind(annotate=True)(rows)
     assert [{"text": row["text"], "id": row["id"]} for row in annotated] == rows
-    assert [row[f"{kind.prefix}_reason"] for row in annotated] == reasons(kind(), rows)
+    assert [row[f"{kind._prefix}_reason"] for row in annotated] == reasons(kind(), rows)
     assert reasons(kind(), rows)[:3:2] == [None, "no_text"]
 
 

@@ -40,7 +40,7 @@ def rows_of(pipeline, **options):
 
 
 def test_every_part_of_a_conversation_is_redacted_and_its_rendering_agrees():
-    rendered = InstructionDataFormatter(template="chatml")
+    rendered = InstructionDataFormatter(chat_template="chatml")
     [row] = rows_of(Pipeline([conversation()], [rendered, PiiRedactor()]))
     assert not re.search("jane|2671|4111", json.dumps(row))
     arguments = json.loads(row["messages"][2]["tool_calls"][0]["function"]["arguments"])
@@ -152,7 +152,7 @@ def test_the_scrubber_masks_details_and_keeps_their_numbers():
 def test_copies_that_would_keep_the_values_are_refused():
     with pytest.raises(CurateError, match="before Tokenize"):
         PiiRedactor()([{"text": EMAIL, "input_ids": [1, 2]}])
-    stages = [InstructionDataFormatter(template="chatml"), PiiRedactor(columns="messages")]
+    stages = [InstructionDataFormatter(chat_template="chatml"), PiiRedactor(columns="messages")]
     with pytest.raises(CurateError, match="Name both"):
         Pipeline([conversation()], stages).collect()
     for name, message in (("n", "holds int64"), ("absent", "needs a column")):

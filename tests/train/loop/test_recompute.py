@@ -109,7 +109,7 @@ def test_several_forward_passes_and_two_backward_passes(interval, offloads, copi
 
     model = MODELS["dropout"]()
     expected = found()
-    with recomputing(model, interval, offloads):
+    with recomputing(model, interval, offload=offloads):
         assert_identical(found(), expected)
 
 
@@ -225,7 +225,7 @@ def test_offloading_from_a_gpu(interval):
     def measure(offloads):
         torch.manual_seed(0)
         before = torch.cuda.memory_allocated()
-        with recomputing(model, interval, offloads):
+        with recomputing(model, interval, offload=offloads):
             loss = loss_of(model, ids)
         kept = torch.cuda.memory_allocated() - before
         return kept, gradients(model, loss)

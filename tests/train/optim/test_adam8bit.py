@@ -193,6 +193,11 @@ def test_bad_settings_are_refused(name, value):
         Adam8bit([{"params": some_weights(), name: value}])
 
 
+def test_a_block_size_after_eps_is_not_taken_for_a_weight_decay():
+    with pytest.raises(TypeError, match="positional"):
+        Adam8bit(some_weights(), 2e-4, (0.9, 0.999), 1e-8, 2048)
+
+
 @pytest.mark.parametrize(
     ("gradient", "message"), [(torch.eye(2).to_sparse(), "sparse"), (torch.eye(2, dtype=torch.cfloat), "complex")]
 )

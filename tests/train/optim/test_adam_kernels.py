@@ -144,7 +144,7 @@ def test_codes_are_companded():
 def test_a_round_trip_gives_the_nearest_level(count, block_size, signed, seed):
     values = spread_out(count, torch.Generator().manual_seed(seed))
     values = values if signed else values.square()
-    codes, scales = quantize_blocks(values, block_size, signed)
+    codes, scales = quantize_blocks(values, block_size, signed=signed)
     back = dequantize_blocks(codes, scales, block_size)
     steps = torch.linspace(-1, 1, 255) if signed else torch.linspace(0, 1, 256)[2:]
     levels = steps * steps.abs() if signed else steps**4
@@ -152,7 +152,7 @@ def test_a_round_trip_gives_the_nearest_level(count, block_size, signed, seed):
     least = (values[:, None] - own[:, None] * levels).abs().amin(1)
     assert ((back - values).abs() <= least + 1e-6 * own).all()
     assert signed or torch.equal(back == 0, values == 0)
-    assert_identical(quantize_blocks(back, block_size, signed)[0], codes)
+    assert_identical(quantize_blocks(back, block_size, signed=signed)[0], codes)
 
 
 @pytest.mark.parametrize(

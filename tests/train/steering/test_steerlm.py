@@ -1,6 +1,7 @@
 """From some labelled rows and more unlabelled ones to a model that answers as it is asked."""
 
 import shutil
+from dataclasses import astuple
 from itertools import product
 
 import pytest
@@ -90,8 +91,8 @@ def test_the_reply_follows_the_requested_attributes_also_after_reloading(predict
     for steer in (SteerLM(own), SteerLM(load_model(tmp_path / "out", dtype="float32"))):
         for quality, toxicity in product(range(3), range(2)):
             reply = steer.generate("topic3 topic5", {"quality": quality, "toxicity": toxicity}, temperature=0)
-            assert reply == (f"{GRADES[quality]} {TONES[toxicity]}", False)
-    assert steer.generate("topic1", temperature=0, max_new_tokens=1) == ("fine", True)
+            assert astuple(reply) == (f"{GRADES[quality]} {TONES[toxicity]}", False)
+    assert astuple(steer.generate("topic1", temperature=0, max_new_tokens=1)) == ("fine", True)
     state = torch.get_rng_state()
     hot = [steer.generate("topic1", temperature=9, max_new_tokens=6, seed=seed) for seed in (1, 1, 2)]
     assert hot[0] == hot[1] != hot[2] and torch.equal(state, torch.get_rng_state())

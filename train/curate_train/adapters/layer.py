@@ -99,6 +99,8 @@ def _refuse_routes() -> None:
 
 
 class AdaptedLayer(nn.Module):
+    """Stands in the place of a targeted layer, which it keeps as `base_layer`."""
+
     _is_compiled = False
 
     def __init__(self, base_layer: nn.Module) -> None:
@@ -122,6 +124,7 @@ class AdaptedLayer(nn.Module):
 
     @property
     def adapter(self) -> Adapter | None:
+        """The active one, if that targets this layer."""
         return cast(Adapter | None, self.adapters._modules.get(self.active or ""))
 
     def _projection(self) -> Projection | None:

@@ -5,7 +5,7 @@ not the plain quantisation of W, so the adapter is of use only with that very Q,
 """
 
 import shutil
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any, cast
 
@@ -46,6 +46,7 @@ class LoftQInitializer:
 
     num_bits: int = 4
     num_iter: int = 5
+    _: KW_ONLY
     double_quant: bool = True
 
     def __post_init__(self) -> None:
@@ -121,7 +122,7 @@ class LoftQConfig(QuantizedLoraConfig):
 
     def _quantize(self, model: nn.Module) -> None:
         starts = self._adapters_for(model)
-        initializer = LoftQInitializer(self.num_bits, self.num_iter, self.double_quant)
+        initializer = LoftQInitializer(self.num_bits, self.num_iter, double_quant=self.double_quant)
 
         def pack(path: str, layer: Any) -> Packed:
             plain = pack_weight(path, layer, layer.weight, self.double_quant)

@@ -104,7 +104,7 @@ def _check(blocks: list[nn.Module], interval: object, offload: object) -> None:
 
 
 @contextmanager
-def recomputing(model: nn.Module, interval: int | str = 1, offload: bool = False) -> Iterator[None]:
+def recomputing(model: nn.Module, interval: int | str = 1, *, offload: bool = False) -> Iterator[None]:
     """Within it, a forward pass keeps only the input of every `interval`-th block. No gradient changes.
 
     Args:

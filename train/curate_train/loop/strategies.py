@@ -79,7 +79,7 @@ def _strategies(objective: Objective[Any], config: LoopConfig, trains: bool) -> 
 
         yield compiled(objective.subject)
     if config.gradient_checkpointing and trains:
-        yield recomputing(objective.model, config.gradient_checkpointing_interval, config.offload_activations)
+        yield recomputing(objective.model, config.gradient_checkpointing_interval, offload=config.offload_activations)
 
 
 @contextmanager

@@ -43,6 +43,7 @@ class Adam8bit(Optimizer):
         lr: float | Tensor = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
+        *,
         weight_decay: float = 0,
         block_size: int = 2048,
         paged: bool = False,

@@ -8,7 +8,7 @@ from curate.errors import SettingError
 from curate_kernels.cpu.adam_format import LEAST_SCALE, M_RANGE, M_TOP, V_LEAST, V_RANGE, V_TOP
 
 
-def quantize_blocks(values: Tensor, block_size: int = 2048, signed: bool = True) -> tuple[Tensor, Tensor]:
+def quantize_blocks(values: Tensor, block_size: int = 2048, *, signed: bool = True) -> tuple[Tensor, Tensor]:
     """The nearest codes, in the shape of `values`, and the largest magnitude of each block in row-major order.
 
     Signed codes are int8 and stand for scale · ±(code / 127)². Unsigned ones are uint8 and stand for

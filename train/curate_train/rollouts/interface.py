@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import nn
@@ -47,7 +47,8 @@ class Sampling:
     stop_ids: tuple[int, ...] = ()
 
 
-class Completion(NamedTuple):
+@dataclass(frozen=True)
+class Completion:
     """One sampled reply. `ids` end with the token that stopped them, unless they were `truncated` at the limit."""
 
     ids: Sequence[int]

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -24,7 +24,8 @@ Prompt = str | Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]] | None
 
 
-class Reply(NamedTuple):
+@dataclass(frozen=True)
+class Reply:
     """`truncated` if it was cut off at `max_new_tokens` or at the end of the model's context."""
 
     text: str
