@@ -108,20 +108,27 @@ def run_trl(folder: Path, job: str, setting: str, dtype: str) -> None:
     report(seconds=time.perf_counter() - start, losses=losses)
 
 
-def prepare(data: Path, folder: Path, job: str) -> None:
+def job_rows(data: Path, job: str, count: int) -> list[dict[str, Any]]:
+    """The first ones, as messages and as ids."""
     from curate import InstructionDataFormatter, Pipeline, Tokenize, read
-    from curate_train import LoraConfig, PeftModel, load_model
 
     if job in PAIRS:
-        path, count, columns = data / "preference" / PAIRS[job][0], PAIRS[job][1], ["prompt", "chosen", "rejected"]
+        path, columns = data / "preference" / PAIRS[job][0], ["prompt", "chosen", "rejected"]
         formatter = InstructionDataFormatter()
     else:
-        path, count, columns = data / "benchmarks/gsm8k_train.jsonl.gz", ROUNDS * ROUND_PROMPTS, ["prompt"]
+        path, columns = data / "benchmarks/gsm8k_train.jsonl.gz", ["prompt"]
         formatter = InstructionDataFormatter(columns={"prompt": "question"})
     table = Pipeline(read(path), [formatter, Tokenize(MODEL, max_length=1024)]).collect()
-    rows = table.select([*columns, *(f"{name}_ids" for name in columns)]).slice(0, count).to_pylist()
-    (folder / "rows.json").write_text(json.dumps(rows))
+    rows: list[dict[str, Any]] = table.select([*columns, *(f"{name}_ids" for name in columns)])[:count].to_pylist()
     print(*(f"{sum(len(row[f'{name}_ids']) for row in rows):,} tokens in {name}" for name in columns), sep=", ")
+    return rows
+
+
+def prepare(data: Path, folder: Path, job: str) -> None:
+    from curate_train import LoraConfig, PeftModel, load_model
+
+    rows = job_rows(data, job, PAIRS[job][1] if job in PAIRS else ROUNDS * ROUND_PROMPTS)
+    (folder / "rows.json").write_text(json.dumps(rows))
     adapter = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
     PeftModel(load_model(MODEL), adapter).save_adapters(folder / "adapter")
 

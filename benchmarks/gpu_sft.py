@@ -43,27 +43,40 @@ def base_model(shape: str) -> Any:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
-def _now() -> float:
+def now() -> float:
     torch.cuda.synchronize()
     return time.perf_counter()
 
 
-def run_ours(base: Any, adapter: Path, rows: Rows, shape: str, **settings: Any) -> Steps:
-    """When each step ended, and its loss."""
-    from curate_train import PeftModel, SFTConfig, SFTTrainingPipeline
+def our_clock(steps: Steps) -> Any:
+    """A callback that notes when each step ended, and its loss."""
     from curate_train.loop.callbacks import Bystander
-
-    steps: Steps = []
 
     class Clock(Bystander):
         def on_step_end(self, run: Any, record: dict[str, Any]) -> None:
-            steps.append((_now(), record["loss"]))
+            steps.append((now(), record["loss"]))
 
+    return Clock()
+
+
+def trl_clock(steps: Steps) -> Any:
+    class Clock(transformers.TrainerCallback):
+        def on_log(self, *_: Any, logs: Any = None, **__: Any) -> None:
+            if "loss" in logs:
+                steps.append((now(), logs["loss"]))
+
+    return Clock()
+
+
+def run_ours(base: Any, adapter: Path, rows: Rows, shape: str, **settings: Any) -> Steps:
+    from curate_train import PeftModel, SFTConfig, SFTTrainingPipeline
+
+    steps: Steps = []
     settings["pass_tokens"] = _PASS_TOKENS.get(shape)
     config = SFTConfig(
         batch_size=STEP_ROWS, num_epochs=1, learning_rate=LEARNING_RATE, shuffle=False, progress=False, **settings
     )
-    SFTTrainingPipeline(PeftModel.from_pretrained(base, adapter), config, callbacks=[Clock()]).train(rows)
+    SFTTrainingPipeline(PeftModel.from_pretrained(base, adapter), config, callbacks=[our_clock(steps)]).train(rows)
     return steps
 
 
@@ -87,12 +100,6 @@ def run_trl(base: Any, adapter: Path, rows: Rows, shape: str, **settings: Any) -
     import trl
 
     steps: Steps = []
-
-    class Clock(transformers.TrainerCallback):
-        def on_log(self, *_: Any, logs: Any = None, **__: Any) -> None:
-            if "loss" in logs:
-                steps.append((_now(), logs["loss"]))
-
     if settings.get("padding_free"):
         transformers.AttentionInterface.register("torch_flash", _flash)
         base.config._attn_implementation_internal = "torch_flash"
@@ -117,7 +124,9 @@ def run_trl(base: Any, adapter: Path, rows: Rows, shape: str, **settings: Any) -
     # In BF16 like the base, which is faster than peft's default of FP32.
     model = peft.PeftModel.from_pretrained(base, adapter, is_trainable=True, autocast_adapter_dtype=not settings)
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    trainer = trl.SFTTrainer(model, args=config, train_dataset=data, processing_class=tokenizer, callbacks=[Clock()])
+    trainer = trl.SFTTrainer(
+        model, args=config, train_dataset=data, processing_class=tokenizer, callbacks=[trl_clock(steps)]
+    )
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train()
     return steps
@@ -144,7 +153,7 @@ def measure(setting: str, shape: str, rows: Rows) -> str:
         torch.cuda.empty_cache()
         base = base_model(shape)
         torch.cuda.reset_peak_memory_stats()
-        start = _now()
+        start = now()
         steps = SETTINGS[setting](base, Path(folder) / "adapter", rows, shape)
     speed = sum(len(row["input_ids"]) for row in rows[UNTIMED * STEP_ROWS :]) / (steps[-1][0] - steps[UNTIMED - 1][0])
     return (

@@ -1,17 +1,21 @@
 """Sampling in the training process, with a KV cache."""
 
+import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from weakref import WeakSet
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
-from curate.errors import SettingError
 from curate.models.attention import varying_lengths
 from curate.settings import check_number
+from curate_train.rollouts.decoder import Decoder
 from curate_train.rollouts.interface import Completion, RolloutPrompt, Sampling
+from curate_train.rollouts.replaying import CannotReplay, ReplayingDecoder, suits
+
+_unrecordable: WeakSet[nn.Module] = WeakSet()
 
 
 @dataclass(frozen=True)
@@ -22,9 +26,11 @@ class CachedRollouts:
 
     Args:
         batch_size: The most completions that are sampled at once, unless one group has more.
+        cuda_graphs: On a GPU, record a token's step once and replay it, where the model allows that.
     """
 
     batch_size: int = 256
+    cuda_graphs: bool = field(default=True, kw_only=True)
 
     def __post_init__(self) -> None:
         check_number(self, "batch_size", low=1, whole=True)
@@ -37,43 +43,42 @@ class CachedRollouts:
         batches = (prompts[first : first + count] for first in range(0, len(prompts), count))
         return [group for batch in batches for group in self._sample(model, batch, sampling)]
 
-    @torch.no_grad()
-    @varying_lengths()
     def _sample(self, model: nn.Module, prompts: Sequence[RolloutPrompt], sampling: Sampling) -> list[list[Completion]]:
-        device, size, limit = next(model.parameters()).device, sampling.group_size, sampling.max_new_tokens
-        rows = [torch.tensor(prompt.ids, device=device) for prompt in prompts]
-        ids, mask = (pad_sequence(each, True, padding_side="left") for each in (rows, [*map(torch.ones_like, rows)]))
-        positions = (mask.cumsum(1) - 1).clamp(min=0)
-        output = model(input_ids=ids, attention_mask=mask, position_ids=positions, use_cache=True, logits_to_keep=1)
-        # transformers has renamed it.
-        cache_name = next((name for name in ("cache", "past_key_values") if name in output), None)
-        if cache_name is None:
-            raise SettingError("This model keeps no KV cache. Give the trainer rollouts= of your own.")
-        draws = np.concatenate([np.random.default_rng(prompt.seed).random((size, limit)) for prompt in prompts])
-        chances, stops = torch.tensor(draws, device=device), torch.tensor(sampling.stop_ids, device=device)
-        written = torch.full((len(draws), limit), -1, device=device)
-        live = torch.arange(len(draws), device=device)
-        sources, logits = live // size, output.logits[live // size, -1]
-        for place in range(limit):
-            written[live, place] = tokens = _draw(logits, chances[live, place], sampling)
-            going = ~torch.isin(tokens, stops)
-            live, sources = live[going], sources[going]
-            if not len(live) or place == limit - 1:
-                break
-            if not place or len(live) < len(going):
-                output[cache_name].reorder_cache(sources)
-            mask = nn.functional.pad(mask[sources], (0, 1), value=1)
-            output = model(
-                input_ids=tokens[going, None],
-                attention_mask=mask,
-                position_ids=mask.sum(1, keepdim=True) - 1,
-                use_cache=True,
-                **{cache_name: output[cache_name]},
-            )
-            sources, logits = torch.arange(len(live), device=device), output.logits[:, -1]
-        kept = [[token for token in row if token >= 0] for row in written.tolist()]
-        done = [Completion(row, row[-1] not in sampling.stop_ids) for row in kept]
-        return [done[first : first + size] for first in range(0, len(done), size)]
+        if self.cuda_graphs and model not in _unrecordable:
+            try:
+                return _decode(model, prompts, sampling, replays=True)
+            except CannotReplay as cause:
+                _unrecordable.add(model)
+                logging.getLogger("curate").warning(
+                    f"This model's step cannot be recorded as a CUDA graph ({cause!s:.200}), so it samples more "
+                    "slowly. rollouts=CachedRollouts(cuda_graphs=False) silences this."
+                )
+        return _decode(model, prompts, sampling, replays=False)
+
+
+@torch.no_grad()
+@varying_lengths()
+def _decode(
+    model: nn.Module, prompts: Sequence[RolloutPrompt], sampling: Sampling, replays: bool
+) -> list[list[Completion]]:
+    device, size, limit = next(model.parameters()).device, sampling.group_size, sampling.max_new_tokens
+    plain = Decoder(model, [torch.tensor(prompt.ids, device=device) for prompt in prompts])
+    decoder = ReplayingDecoder(plain, limit - 1) if replays and suits(plain, limit - 1) else plain
+    draws = np.concatenate([np.random.default_rng(prompt.seed).random((size, limit)) for prompt in prompts])
+    chances, stops = torch.tensor(draws, device=device), torch.tensor(sampling.stop_ids, device=device)
+    written = torch.full((len(draws), limit), -1, device=device)
+    live = torch.arange(len(draws), device=device)
+    logits = plain.logits[live // size]
+    for place in range(limit):
+        written[live, place] = tokens = _draw(logits, chances[live, place], sampling)
+        going = (~torch.isin(tokens, stops)).nonzero()[:, 0]
+        if not len(going) or place == limit - 1:
+            break
+        rows = going // size if not place else going if len(going) < len(live) else None
+        live, logits = live[going], decoder.advance(tokens[going], rows)
+    kept = [[token for token in row if token >= 0] for row in written.tolist()]
+    done = [Completion(row, row[-1] not in sampling.stop_ids) for row in kept]
+    return [done[first : first + size] for first in range(0, len(done), size)]
 
 
 def _draw(logits: Tensor, chances: Tensor, sampling: Sampling) -> Tensor:

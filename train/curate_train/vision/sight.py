@@ -99,7 +99,8 @@ class Sight:
 
         def after(_: nn.Module, __: object, embedded: Tensor) -> Tensor:
             ids = asked.pop()
-            return embedded.masked_scatter((ids >= first)[..., None], table[ids[ids >= first] - first].to(embedded))
+            # With no shape that depends on the ids, so that sampling can record it.
+            return torch.where((ids >= first)[..., None], table[(ids - first).clamp(min=0)].to(embedded), embedded)
 
         with embedding.register_forward_pre_hook(before, prepend=True), embedding.register_forward_hook(after):
             yield shown
