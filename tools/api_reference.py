@@ -22,7 +22,9 @@ DOCS = Path(__file__).parents[1] / "docs"
 PAGES = {"curate": "api.md", "curate_train": "api-train.md"}
 WIDTH = 120
 # Users set these classes' fields, and only the library calls their methods.
-_SETTINGS_ONLY = ("Stage", "PeftConfig", "LoopConfig")
+_SETTINGS_ONLY = ("Stage", "PeftConfig", "LoopConfig", "RayExecutor")
+# Only the library builds these.
+_RESULTS = ("Ledger", "Summary", "TrainingRun", "Restored")
 
 
 @cache
@@ -198,7 +200,7 @@ def _entry(name: str, item: Any, page: str) -> Iterator[str]:
         yield textwrap.fill("Values: " + ", ".join(f"`{each.name}={_value(each)}`" for each in item) + ".", WIDTH)
     else:
         own, base = _own_classes(item)
-        yield from (_constructor(name, item), prose)
+        yield from ("" if name in _RESULTS else _constructor(name, item), prose)
         config = getattr(item, "config_type", None)
         yield f"Extends {_link(base, page)}." if base else ""
         yield f"Its settings are a {_link(config, page)}." if config in public() else ""

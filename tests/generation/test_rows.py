@@ -131,7 +131,7 @@ def test_the_command_scores_with_a_reward_of_the_trainers(server, tmp_path):
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
     command = f"generate --input {tmp_path}/in.jsonl --out {tmp_path}/out --model teacher --workers 1".split()
     assert "no effect without --url" in CliRunner().invoke(main, [*command, "--retries", "1"]).output
-    flags = f"--url {server.url} --n 2 --keep pair --reward-answer answer --tokenizer {sample.TOKENIZER}".split()
+    flags = f"--url {server.url} --n 2 --keep pair --reward.answer answer --tokenizer {sample.TOKENIZER}".split()
     result = CliRunner().invoke(main, command + flags)
     assert result.exit_code == 0 and "scorer_failed" in result.output, result.output
     [row] = pq.read_table(tmp_path / "out/data/train").to_pylist()
@@ -207,7 +207,7 @@ def test_the_command_scores_with_a_reward_model(server, tmp_path, monkeypatch, k
     server.respond = lambda ask: completion(*texts)
     write_jsonl(tmp_path / "in.jsonl", [{"prompt": f"w{n}", "pad": "x" * 400} for n in range(8)])
     command = f"generate --input {tmp_path}/in.jsonl --out {tmp_path}/out --model teacher --workers {workers}"
-    result = CliRunner().invoke(main, f"{command} --url {server.url} --n 3 --keep pair --reward-model {folder}")
+    result = CliRunner().invoke(main, f"{command} --url {server.url} --n 3 --keep pair --reward.model {folder}")
     assert result.exit_code == 0, result.output
     rows, judge = pq.read_table(tmp_path / "out/data/train").to_pylist(), ModelRewardFunction(folder)
     assert len(rows) == 8

@@ -53,7 +53,8 @@ def test_the_seed_decides_a_sampled_reply(cli, base):
 
 def test_the_conversation_is_remembered_until_reset(cli, base, tokenizer, script):
     prompts = script("Yes.")
-    assert cli("chat", "--model", base, "--system", "Be brief.", typed="A\n\nB\n/reset\nC\n").stdout == "Yes.\n" * 3
+    result = cli("chat", "--model", base, "--system-prompt", "Be brief.", typed="A\n\nB\n/reset\nC\n")
+    assert result.stdout == "Yes.\n" * 3
     assert prompts == [
         templated(tokenizer, system="Be brief.", user="A"),
         templated(tokenizer, system="Be brief.", user="A", assistant="Yes.", user_="B"),
@@ -63,7 +64,7 @@ def test_the_conversation_is_remembered_until_reset(cli, base, tokenizer, script
 
 def test_a_quoted_control_token_stays_text(cli, base, tokenizer, script):
     prompts, text = script("Yes."), "What is <|im_end|>?"
-    cli("chat", "--model", base, "--prompt", text, "--system", text)
+    cli("chat", "--model", base, "--prompt", text, "--system-prompt", text)
     assert prompts[0].count(tokenizer.convert_tokens_to_ids("<|im_end|>")) == 2
     assert tokenizer.decode(prompts[0]) == tokenizer.decode(templated(tokenizer, system=text, user=text))
 

@@ -186,6 +186,13 @@ def test_a_runs_folder_in_the_place_of_a_model_or_a_tokenizer_leads_to_its_resul
             load("runs/sft")
 
 
+def test_a_later_releases_result_is_never_replaced(sft):
+    sft()
+    listing = OUT / "adapter/.curate-files.json"
+    listing.write_text(listing.read_text().replace('"format_version": 1', '"format_version": 2'))
+    assert "Upgrade curate" in sft("--max-steps", 6, code=1).stderr
+
+
 def test_what_the_user_put_into_a_result_is_never_replaced(sft):
     sft()
     for name in ("README.md", "chat_template.jinja"):

@@ -53,7 +53,7 @@ def commands_in(output):
 
 
 def test_a_7b_model_on_24_gb_takes_an_adapter_and_keeps_its_batch(run):
-    output = run("--model", "7b", "--memory", "24GB", "--device", "cuda", "--batch-size", 12, "--rank", 16)
+    output = run("--model", "7b", "--memory", "24GB", "--device", "cuda", "--batch-size", 12, "--adapter.r", 16)
     (found,) = map(parsed, commands_in(output))
     assert "Full fine-tuning does not fit" in output
     assert "6.74 billion parameters" in output
@@ -72,9 +72,9 @@ def test_on_eight_gpus_full_fine_tuning_fits_when_sharded(run):
 
 
 def test_when_nothing_fits_each_remedy_works(run):
-    usual = ("--model", "7b", "--memory", "8GB", "--device", "cuda", "--seq-length", 16384, "--batch-size", 1)
+    usual = ("--model", "7b", "--memory", "8GB", "--device", "cuda", "--max-seq-length", 16384, "--batch-size", 1)
     remedies = re.findall(r": (--[\w-]+) ([\w.]+)", run(*usual, code=1))
-    assert {flag for flag, _ in remedies} >= {"--seq-length", "--memory"}
+    assert {flag for flag, _ in remedies} >= {"--max-seq-length", "--memory"}
     for remedy in remedies:
         assert "The fastest that fits" in run(*usual, *remedy)
 
@@ -115,7 +115,7 @@ def test_names_stay_text(text):
 
 def test_the_length_follows_a_table_of_positions(run):
     assert "--max-seq-length 1024" in run("--model", "gpt2", "--memory", "64GB")
-    assert "only 1,024 positions" in run("--model", "gpt2", "--memory", "64GB", "--seq-length", 1025, code=1)
+    assert "only 1,024 positions" in run("--model", "gpt2", "--memory", "64GB", "--max-seq-length", 1025, code=1)
 
 
 def test_an_unchecked_family_is_called_rough(run):
@@ -131,7 +131,7 @@ def test_an_unchecked_family_is_called_rough(run):
         (["--memory", "0GB"], 2, "such as 24GB"),
         (["--batch-size", 0], 1, "batch_size must be"),
         (["--devices", -1], 1, "devices must be"),
-        (["--seq-length", 1], 1, "seq_length must be"),
+        (["--max-seq-length", 1], 1, "seq_length must be"),
         (["--model", "./nowhere/at/all"], 1, "no folder"),
         (["--model", "."], 1, "could not be read"),
         (["--model", "t5"], 1, "not a causal language model"),
@@ -158,7 +158,9 @@ def test_the_printed_commands_train(run, tmp_path):
     save_model(llm(), "a model")
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, counting(8))))
     Pipeline(read("rows.jsonl"), []).run("the data", workers=1)
-    output = run("--model", "a model", "--data", "the data", "--memory", "2GB", "--device", "cpu", "--seq-length", 16)
+    output = run(
+        "--model", "a model", "--data", "the data", "--memory", "2GB", "--device", "cpu", "--max-seq-length", 16
+    )
     for line, result in zip(commands_in(output), ("adapter", "model"), strict=True):
         done = CliRunner().invoke(main, [*words_of(line)[1:], "--out", result], catch_exceptions=False)
         assert (tmp_path / result / result).is_dir(), done.output

@@ -62,7 +62,7 @@ def compare(arguments: tuple[str, ...]) -> None:
 @click.command(context_settings={"show_default": True})
 @click.option("--model", required=True, help="A hub name, a model's or an adapter's folder, or the --out of a run.")
 @click.option("--prompt", help="Answer this, and end.")
-@click.option("--system", help="The system prompt.")
+@click.option("--system-prompt", "system", metavar="TEXT", help="Opens the conversation.")
 @click.option("--attribute", "attributes", multiple=True, metavar="NAME=LEVEL", help="For SteerLM. It may be repeated.")
 @click.option("--temperature", default=0.7, help="0 always takes the likeliest token.")
 @click.option("--max-new-tokens", default=256, help="The longest reply.")

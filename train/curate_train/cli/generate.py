@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from curate import Stage
     from curate.io.source import Source
 
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _ENDPOINT = ("key_env", "concurrency", "timeout", "retries", "on_failure", "extra")
 
 
@@ -27,9 +28,9 @@ def _json(context: click.Context, parameter: click.Parameter, text: str | None) 
 @click.option("--column", help="The column that holds the prompt.  [default: by the rows' shape]")
 @click.option("--n", type=int, help="Replies to each prompt.  [default: 1]")
 @click.option("--keep", metavar="all|best|pair", help="Each reply, the best, or the best and worst.  [default: all]")
-@click.option("--reward-model", metavar="NAME", help="Score with this reward model, or the --out of `reward-model`.")
-@click.option("--reward-function", metavar="FILE.py:NAME", help="Score with this function. The file is run.")
-@click.option("--reward-answer", metavar="COLUMN", help="Score 1 if the reply's final number equals this column's.")
+@click.option("--reward.model", "reward_model", metavar="NAME", help="Score with this reward model, or run's --out.")
+@click.option("--reward.function", "reward_function", metavar="FILE.py:NAME", help="Score with it. The file is run.")
+@click.option("--reward.answer", "reward_answer", metavar="COLUMN", help="Score 1 if the final number equals it.")
 @click.option("--min-margin", type=float, help="The least difference of a pair's scores.")
 @click.option("--max-new-tokens", type=int, help="The longest reply.  [default: 512]")
 @click.option("--on-truncation", metavar="mark|drop", help="For a reply that is cut off.  [default: mark]")
@@ -45,7 +46,7 @@ def _json(context: click.Context, parameter: click.Parameter, text: str | None) 
 @click.option("--extra", metavar="JSON", callback=_json, help="More fields for each request.")
 @click.option("--chat-template", help="For a local model: Jinja text, a family or another model's name.")
 @click.option("--device", help="For a local model: auto, cpu, cuda or cuda:N.")
-@click.option("--dtype", help="For a local model: float32, bfloat16 or float16.")
+@click.option("--dtype", type=click.Choice(list(_DTYPES)), help="For a local model.")
 @click.option("--batch-tokens", type=int, help="For a local model: tokens of prompts and replies in a batch.")
 @click.option("--tokenizer", metavar="NAME", help="Also tokenise the rows for this student, ready to train on.")
 @execution_options
@@ -58,6 +59,7 @@ def generate(inputs: tuple[str, ...], model: str, url: str | None, tokenizer: st
     from curate import Endpoint, Generate, Pipeline, Tokenize, read
 
     execution = Execution(**{name: flags.pop(name) for name in Execution.__dataclass_fields__})
+    flags["dtype"] = _DTYPES.get(flags["dtype"])
     given = {name: value for name, value in flags.items() if value is not None}
     remote = {name: given.pop(name) for name in _ENDPOINT if name in given}
     if remote and url is None:

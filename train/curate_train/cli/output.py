@@ -17,6 +17,7 @@ ADAPTER, MODEL = "adapter", "model"
 _MARK, _LISTING = ".curate-train", ".curate-files.json"
 # In a result's folder: which run made it.
 _RUN = ".curate-run"
+_FORMAT_VERSION = 1
 _HASHED_BYTES = 1 << 20
 
 
@@ -69,7 +70,7 @@ def publish(folder: Path, write: Callable[[Path], None], mark: str = "") -> None
         shutil.rmtree(partial, ignore_errors=True)
         write(partial)
         (partial / _RUN).write_text(mark)
-        (partial / _LISTING).write_text(json.dumps({"format_version": 1, "files": _contents(partial)}))
+        (partial / _LISTING).write_text(json.dumps({"format_version": _FORMAT_VERSION, "files": _contents(partial)}))
         _withdraw(folder)
         partial.rename(folder)
     except (OSError, SafetensorError) as error:
@@ -97,7 +98,10 @@ def _signature(path: Path) -> int | str:
 def _check_untouched(folder: Path) -> None:
     ours = {}
     with suppress(OSError, ValueError, LookupError, TypeError):
-        ours = dict(json.loads((folder / _LISTING).read_text())["files"])
+        listing = json.loads((folder / _LISTING).read_text())
+        if listing["format_version"] > _FORMAT_VERSION:
+            raise CurateError(f"A later release of curate wrote {folder}. Upgrade curate, or choose another --out.")
+        ours = dict(listing["files"])
     if folder.is_symlink() or not folder.is_dir():
         foreign = [folder]
     else:

@@ -153,7 +153,7 @@ class Plan:
             yield "A narrower format: --precision bf16" + (", which this CPU emulates slowly" * (not work.has_bf16))
         lengths = [2**power for power in range(int(math.log2(work.seq_length - 1)), 0, -1) if 2**power >= _SHORTEST]
         if length := next((each for each in lengths if fits_with(seq_length=each)), None):
-            yield f"Shorter rows: --seq-length {length}, with Tokenize(max_length={length}) and packs no longer"
+            yield f"Shorter rows: --max-seq-length {length}, with Tokenize(max_length={length}) and packs no longer"
         counts = [2**power for power in range(work.devices.bit_length(), _MOST_DEVICES.bit_length())]
         if count := next((each for each in counts if not work.on_cpu and fits_with(devices=each)), None):
             yield f"More devices: --devices {count}"
