@@ -22,7 +22,7 @@ COMMANDS = {
     "scale": "scale.py {corpus} {out}/scratch",
     "accuracy": "accuracy.py {corpus} {data}/web/c4_*.jsonl.gz",
     "boilerplate": "boilerplate.py 10 {corpus}/part-4.jsonl {corpus}/part-5.jsonl",
-    "inspect": "inspect_estimates.py {corpus} {data}/near_duplicates {data}/instruct",
+    "inspect": "inspect_estimates.py {corpus} {data}/near_duplicates {data}/instruct {data}/chat {data}/web",
     "pii": "pii.py {data} --accuracy --speed",
     "text-accuracy": "text_accuracy.py {data}",
     "text-speed": "text_accuracy.py {data} --speed",
