@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 
 from curate.buffers import to_numpy
 from curate.io.json_exact import DECODER, MAX_NESTING, WHITESPACE, Brackets
-from curate.io.lines import Lines
-from curate.io.origins import BATCH_BYTES
+from curate.io.lines import BLOCK_BYTES, Lines
 from curate.schema import is_message, message_field_order
 from curate.values import MAX_DEPTH, VERBATIM_KEYS, conform, exact_type
 
@@ -63,7 +62,7 @@ def _object_lines(lines: Lines) -> NDArray[np.int64] | None:
 
 
 def _may_be_deep(lines: Lines) -> bool:
-    if len(lines.data) > 4 * BATCH_BYTES:  # One long row, whose brackets would take much room to list.
+    if len(lines.data) > 3 * BLOCK_BYTES:  # One long row, whose brackets would take much room to list.
         return True
     opening = np.flatnonzero(lines.data | 0x20 == ord("{"))  # Square brackets too.
     for index in np.flatnonzero(np.diff(np.searchsorted(opening, lines.offsets)) > _SAFE_BRACKETS).tolist():

@@ -11,11 +11,13 @@ from numpy.typing import NDArray
 
 from curate.buffers import offsets_of, to_arrow
 from curate.io.files import File, Piece, open_bytes
-from curate.io.origins import BATCH_BYTES, grouped, with_origin
+from curate.io.origins import grouped, with_origin
 from curate.io.rejects import Rejects, bad_line, over_limit, too_long
 from curate.io.stores import is_url
 
 LF, CR = 10, 13
+# Each batch costs every stage some milliseconds of Python, which half this size makes a tenth of a fast job.
+BLOCK_BYTES = 8 << 20
 _SCAN_BYTES = 1 << 19  # Stays in the cache between the comparison and the search.
 _SKIPPABLE = 8  # A line of this many times the limit may have no end, so it is not even skipped.
 
@@ -65,7 +67,7 @@ class Lines:
 def read_lines(pieces: Iterable[Piece], rejects: Rejects) -> Iterator[Lines]:
     """Small files are joined before they are parsed, which costs much less than joining their batches."""
     everything = chain.from_iterable(blocks_of(piece, rejects) for piece in pieces)
-    for blocks in grouped(everything, lambda block: len(block.data), BATCH_BYTES):
+    for blocks in grouped(everything, lambda block: len(block.data), BLOCK_BYTES):
         if len(blocks) == 1:
             yield blocks[0]
         else:
@@ -89,7 +91,7 @@ def blocks_of(piece: Piece, rejects: Rejects) -> Iterator[Lines]:
 def _whole_lines(piece: Piece) -> Iterator[tuple[NDArray[np.uint8], NDArray[np.int64] | None]]:
     """Bytes with their line offsets. With no offsets, the start of a line over the limit; or nothing, if it goes on."""
     left = None if piece.stop is None else piece.stop - piece.start
-    step = min(BATCH_BYTES, piece.size // (piece.size // BATCH_BYTES + 1) + 4096)
+    step = min(BLOCK_BYTES, piece.size // (piece.size // BLOCK_BYTES + 1) + 4096)
     rest = np.empty(0, np.uint8)
     long_line: list[NDArray[np.uint8]] = []  # The blocks in which no line ended.
     length, is_first = 0, not piece.start
@@ -107,7 +109,7 @@ def _whole_lines(piece: Piece) -> Iterator[tuple[NDArray[np.uint8], NDArray[np.i
             done = count < wanted or left == 0
             data = _end_last_line(data, bool(length)) if done else data[:-1]
             offsets = _line_offsets(data)
-            step = min(BATCH_BYTES, 2 * step)  # The size was a guess, unless the file is plain.
+            step = min(BLOCK_BYTES, 2 * step)  # The size was a guess, unless the file is plain.
 
             was_over = over_limit(length)
             length += int(offsets[1]) - 1 if len(offsets) > 1 else len(data)
@@ -162,7 +164,7 @@ def ranges_to_count(file: File, count: int) -> list[Piece]:
 
 def count_lines(piece: Piece) -> list[int]:
     """How many lines end in the range, and where the last of them does."""
-    buffer = np.empty(BATCH_BYTES if is_url(piece.file.path) else _SCAN_BYTES, np.uint8)
+    buffer = np.empty(BLOCK_BYTES if is_url(piece.file.path) else _SCAN_BYTES, np.uint8)
     total = end = 0
     with open_bytes(piece.file, piece.start) as stream:
         stream.seek(piece.start)

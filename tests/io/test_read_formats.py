@@ -97,7 +97,7 @@ def test_xz_streams_may_be_padded(tmp_path):
 def test_a_file_that_expands_far_comes_in_bounded_batches(tmp_path):
     (tmp_path / "a.txt.zst").write_bytes(COMPRESS["zst"]((b"x" * 999 + b"\n") * 30_000))
     batches = batches_of(tmp_path)
-    assert max(batch["text"].nbytes for batch in batches) < 6 << 20
+    assert max(batch["text"].nbytes for batch in batches) < 9 << 20
     assert to_table(batches)["_line"].to_pylist() == list(range(1, 30_001))
 
 

@@ -136,7 +136,7 @@ def test_a_file_that_changes_under_a_shard_is_an_error():
 def test_lines_keep_their_numbers_wherever_files_are_cut_and_joined(monkeypatch, seed):
     rng = random.Random(seed)
     monkeypatch.setattr(shards, "MIN_SHARD_BYTES", rng.choice([64, 1024, 16384]))
-    monkeypatch.setattr(lines, "BATCH_BYTES", rng.choice([16, 200, 5000]))
+    monkeypatch.setattr(lines, "BLOCK_BYTES", rng.choice([16, 200, 5000]))
     expected = []
     for number in range(3):
         suffix = rng.choice(["txt", "jsonl", "json", "txt.gz"])

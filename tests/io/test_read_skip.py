@@ -63,7 +63,7 @@ CASES = {
 @pytest.mark.parametrize("block", [3, 17, 1 << 20])
 @pytest.mark.parametrize("name", CASES)
 def test_each_unreadable_line_is_dropped_with_its_bytes_and_cause(monkeypatch, name, block):
-    monkeypatch.setattr(lines, "BATCH_BYTES", block)
+    monkeypatch.setattr(lines, "BLOCK_BYTES", block)
     monkeypatch.setattr(json_document, "_CHUNK", block)
     monkeypatch.setattr(delimited, "_FAST_BYTES", block)
     content, rows, bad = CASES[name]
@@ -118,7 +118,7 @@ def test_csv_reads_as_the_csv_module_does_with_or_without_arrow(monkeypatch, see
         damaged = damaged[:at] + rng.choice([b'"', b",", b"\n", b"\xe9"]) + damaged[at:]
     by_python = skipping("a.csv", damaged, encoding="utf-8")
     monkeypatch.setattr(delimited, "_FAST_BYTES", 1)
-    monkeypatch.setattr(lines, "BATCH_BYTES", rng.choice([20, 100, 5000]))
+    monkeypatch.setattr(lines, "BLOCK_BYTES", rng.choice([20, 100, 5000]))
     assert skipping("a.csv", damaged, encoding="utf-8") == by_python
     Path("a.csv").write_bytes(text.encode())
     got = Pipeline(read("a.csv")).collect().to_pylist()
@@ -128,7 +128,7 @@ def test_csv_reads_as_the_csv_module_does_with_or_without_arrow(monkeypatch, see
 @pytest.mark.parametrize("block", [700, 1 << 20])
 def test_the_limit_on_a_row_is_exact_and_can_be_skipped(monkeypatch, block):
     monkeypatch.setattr(rejects, "MAX_ROW_BYTES", 1 << 21)
-    monkeypatch.setattr(lines, "BATCH_BYTES", block)
+    monkeypatch.setattr(lines, "BLOCK_BYTES", block)
     kept, drops = skipping(
         "a.txt.zst", pa.compress(b"a\n" + b"x" * 2**21 + b"\n" + b"y" * (2**21 + 1) + b"\nb", "zstd")
     )
