@@ -3,8 +3,8 @@
 import os
 import sys
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from curate.dedup_index import check_folders_apart
 from curate.engine.fingerprint import fingerprint
 from curate.engine.finish import write_output
 from curate.engine.memory import affordable_workers, limit_in_bytes
-from curate.engine.plan import Step, steps_of, with_memo
+from curate.engine.plan import Step, phases_of, steps_of, with_memo
 from curate.engine.progress import Progress
 from curate.engine.run import Run
 from curate.engine.schedule import Scheduler
@@ -37,6 +37,7 @@ from curate.stage import Stage
 from curate.values import to_table
 
 StrPath = str | os.PathLike[str]
+_BYTES_WORTH_A_PROCESS = 8 << 20
 
 
 class Pipeline:
@@ -86,11 +87,16 @@ class Pipeline:
         root = _work_root(destination, parent, redacts)
         source = self.source.as_it_is_now(exclude)
         inputs = source.describe(exclude)
-        # Fingerprints come before the check, which calls users' functions and so may change their state.
-        steps = [replace(s, fingerprint=fingerprint(s.stage, s.stage.facts())) for s in steps_of(self.stages)]
-        if not is_costly:
-            steps = _checked_for(destination, steps, source)
-        with full_disk_explained(root), destination.claimed(), executor, settled(root / MEMO), WorkFolder(root) as work:
+        with ExitStack() as stack:
+            if isinstance(executor, LocalExecutor) and _needs_all_processes(self.stages, inputs, executor.workers):
+                stack.enter_context(executor).start_processes(_own_modules(self.stages))
+            # Fingerprints come before the check, which calls users' functions and so may change their state.
+            steps = [replace(s, fingerprint=fingerprint(s.stage, s.stage.facts())) for s in steps_of(self.stages)]
+            if not is_costly:
+                steps = _checked_for(destination, steps, source)
+            for held in (full_disk_explained(root), destination.claimed(), executor, settled(root / MEMO)):
+                stack.enter_context(held)
+            work = stack.enter_context(WorkFolder(root))
             if redacts:
                 root.chmod(0o700)
                 if destination.folder is not None:  # An earlier run's, which may not have redacted.
@@ -204,6 +210,19 @@ def _checked_for(destination: Destination, steps: list[Step], source: Source) ->
     if sample is not None:
         destination.check(sample)
     return steps
+
+
+def _needs_all_processes(stages: Sequence[Stage], inputs: list[dict[str, Any]], workers: int) -> bool:
+    """From the start: threads, which share a model, serve until a phase runs Python."""
+    first_phase = phases_of(steps_of(stages), None, (), False)[0].all_steps
+    size = sum(each.get("bytes", 0) for each in inputs)
+    return size >= workers * _BYTES_WORTH_A_PROCESS and any(step.stage.runs_python for step in first_phase)
+
+
+def _own_modules(stages: Iterable[Stage]) -> list[str]:
+    """A user's modules are not imported, but sent with the tasks."""
+    names = ("curate.engine.run", *(type(stage).__module__ for stage in stages))
+    return [name for name in names if name.startswith("curate.")]
 
 
 def _executor(workers: int | None, executor: Executor | None, memory_limit: int | None) -> Executor:

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
 from functools import partial
+from importlib import import_module
 from typing import Any, Self, TypeVar
 
 from curate.errors import CurateError
@@ -57,6 +58,11 @@ class LocalExecutor:
             self._processes.shutdown(kill_workers=error[0] is not None)
         self._threads = self._processes = None
 
+    def start_processes(self, modules: Sequence[str]) -> None:
+        """Ahead of the first tasks, so that the workers import these while the caller does something else."""
+        if self.workers > 1:
+            self._process_pool(self.workers, modules).submit(int)
+
     def map(
         self,
         function: Callable[[T], R],
@@ -97,7 +103,7 @@ class LocalExecutor:
                 f"Finished tasks are kept, so the same command continues from here. ({str(error).splitlines()[0]})"
             ) from error
 
-    def _process_pool(self, tasks: int) -> Any:
+    def _process_pool(self, tasks: int, modules: Sequence[str] = ()) -> Any:
         import loky
 
         wanted = min(self.workers, tasks)
@@ -108,9 +114,16 @@ class LocalExecutor:
             share = str(max(1, _core_count() // wanted))
             pools = ("RAYON_NUM_THREADS", "POLARS_MAX_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
             env = {name: os.environ.get(name, share) for name in pools}
-            self._processes = loky.ProcessPoolExecutor(wanted, initializer=_watch, initargs=(os.getpid(),), env=env)
+            given = (os.getpid(), modules)
+            self._processes = loky.ProcessPoolExecutor(wanted, initializer=_start, initargs=given, env=env)
             self._process_count: int = wanted
         return self._processes
+
+
+def _start(parent: int, modules: Sequence[str]) -> None:
+    _watch(parent)
+    for name in modules:
+        import_module(name)
 
 
 def _watch(parent: int) -> None:
