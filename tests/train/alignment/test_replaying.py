@@ -77,6 +77,15 @@ def test_a_narrow_window_a_state_or_a_hook_rules_it_out(kind, device, replays, c
     assert not replays and "CUDA graph" not in caplog.text
 
 
+@pytest.mark.parametrize("window", [12, 64])
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_a_window_that_the_cache_does_not_show(window, device, replays, monkeypatch):
+    monkeypatch.setattr(replaying, "agree", lambda *_: True)
+    model = llm("gpt_neo", attention_types=[[["global", "local"], 1]], window_size=window)
+    assert_samples_as_usual(with_lora(model), device)
+    assert bool(replays) == (window == 64)
+
+
 def heated_by(model, heat):
     forward = model.forward
 

@@ -34,6 +34,7 @@ def suits(decoder: Decoder, steps: int) -> bool:
         return False
     layers: list[Any] = decoder.cache.layers
     windows = [layer.sliding_window for layer in layers if type(layer) is DynamicSlidingWindowLayer]
+    windows += _windows_outside_the_cache(decoder.model)
     return (
         all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
         and all(layer.get_seq_length() == width for layer in layers)
@@ -41,6 +42,12 @@ def suits(decoder: Decoder, steps: int) -> bool:
         and all(type(each.data) is Tensor and each.device == device for each in decoder.model.parameters())
         and not any(map(_is_hooked, decoder.model.modules()))
     )
+
+
+def _windows_outside_the_cache(model: nn.Module) -> set[int]:
+    """GPT-Neo counts its window back from the cache's end. In 16 bits, the error can pass for rounding."""
+    configs: list[Any] = [getattr(module, "config", None) for module in model.modules()]
+    return {config.window_size for config in configs if getattr(config, "model_type", None) == "gpt_neo"}
 
 
 def _is_hooked(module: nn.Module) -> bool:
