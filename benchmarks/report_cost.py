@@ -20,12 +20,15 @@ sys.argv.pop(0)
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
+
+def seconds_of(*prefix: str) -> float:
+    """A run's files go before the next starts, or writing them to disk would slow that one."""
+    with tempfile.TemporaryDirectory() as out:
+        return timed(*prefix, HERE / "curate_job.py", sys.argv[1], out)[0]
+
+
 if __name__ == "__main__":
-    pairs = []
-    for _ in range(15):
-        with tempfile.TemporaryDirectory() as out:
-            job = (HERE / "curate_job.py", sys.argv[1])
-            pairs.append((timed(*job, f"{out}/with")[0], timed("-c", WITHOUT, *job, f"{out}/without")[0]))
+    pairs = [(seconds_of(), seconds_of("-c", WITHOUT)) for _ in range(15)]
     added = sorted(a / b - 1 for a, b in pairs)
     seconds = " s with, ".join(f"{statistics.median(side):.2f}" for side in zip(*pairs, strict=True))
     print(f"{seconds} s without: {statistics.median(added):+.1%} ({added[0]:+.0%} to {added[-1]:+.0%})")
