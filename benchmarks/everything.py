@@ -26,7 +26,7 @@ COMMANDS = {
     "pii": "pii.py {data} --accuracy --speed",
     "text-accuracy": "text_accuracy.py {data}",
     "text-speed": "text_accuracy.py {data} --speed",
-    "models": "models.py {data} leaks duplicates documents index toxicity",
+    "models": "models.py {data} leaks duplicates index toxicity",
     "loaders": "loaders.py",
     "sft": "sft.py {data} 2",
     "head": "head.py",
@@ -44,6 +44,7 @@ COMMANDS = {
     "fp8": "fp8.py {data} --precisions bf16 fp8 --seeds 0 1",
     "quantization": "quantization.py {data}",
     "strategies": "strategies.py --steps 4",
+    "strategies-compiled": "strategies.py --steps 4 compile recipe",
     "curation-pays": "curation_pays.py {data}",
 }
 

@@ -65,7 +65,13 @@ def main(data: Path, rates: list[float]) -> None:
         return ContinuedPretrainingWorkflow(
             load_model(MODEL, dtype=torch.float32),
             SFTConfig(
-                batch_size=size, num_epochs=1, learning_rate=rate, warmup_steps=2, eval_at_start=False, progress=False
+                batch_size=size,
+                num_epochs=1,
+                learning_rate=rate,
+                warmup_steps=2,
+                eval_at_start=False,
+                progress=False,
+                precision="fp32",
             ),
             domain_iterator=domain,
             general_iterator=general,

@@ -4,6 +4,7 @@ Compiled stages release the interpreter lock, so they run on threads, which star
 processes, through loky: it takes lambdas, and does not import the user's script again.
 """
 
+import gc
 import os
 import signal
 import threading
@@ -124,6 +125,7 @@ def _start(parent: int, modules: Sequence[str]) -> None:
     _watch(parent)
     for name in modules:
         import_module(name)
+    gc.freeze()  # Or each full collection, and those at the exit, would walk through all that was imported.
 
 
 def _watch(parent: int) -> None:
