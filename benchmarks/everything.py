@@ -1,4 +1,4 @@
-"""Runs every benchmark that needs no GPU, one after another. It takes hours, and 20 GB of disk.
+"""Runs every benchmark that needs no GPU, one after another. It takes over two hours, and 20 GB of disk.
 
 Usage: everything.py DATA_DIR OUT_DIR [NAME ...]    by default, every name in `COMMANDS`
 Each one's output goes to OUT_DIR/NAME.txt. Those that have one are not run again, and a failure stops no other.
