@@ -187,6 +187,7 @@ class CheckpointManager:
         if check is not None:
             check(restored)
         _load(restored.path, parts, model, optimizer)
+        ranks.everyone(None)  # No rank is still reading when a checkpoint is moved, here or by the caller.
         for folder, cause in damaged if ranks.is_first() else ():
             # Out of the way, as it would otherwise count among those that are kept.
             shutil.rmtree(aside := folder.with_name(f"damaged-{folder.name}"), ignore_errors=True)
